@@ -1,0 +1,1 @@
+"""Ray casting kernels: tensors in, tensors out. Internal to torchray."""

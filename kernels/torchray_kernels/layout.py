@@ -1,0 +1,91 @@
+"""How geometry is encoded. The builder writes it and every kernel reads it.
+
+Everything is an int32 tensor of 4-byte words, with floats kept as their bits. So one record can mix
+both, and no change of dtype rounds it.
+
+Trees are made of 16-word lines. A link names what hangs in a slot of a node: `index << 2 | tag`,
+where the index is a line, or a row of the geom table.
+"""
+
+LINE = 16
+
+EMPTY = 0
+NODE = 1
+TRIANGLES = 2  # in the tree of a mesh or height field
+PATCH = 3  # in the tree of a height field
+GEOM = 2  # in a tree over geoms
+TAG_BITS = 2
+TAG_MASK = 3
+
+# A node has eight slots and stores one row of eight words per quantity.
+WIDTH = 8
+NODE_LINES = 4
+NODE_WORDS = 64
+NODE_CENTRE = 0  # three rows: x, y, z
+NODE_HALF = 24  # three rows of half extents
+NODE_LINKS = 48
+# Four words, for rays that rise in z, indexed by (dx < 0) + 2 (dy < 0). Each lists the slots from near to far,
+# four bits apiece from the low end. A ray that descends reads the opposite ray's word backwards.
+NODE_ORDER = 56
+NODE_PARENT = 60  # its line
+IN_SLOT_ORDER = 0x76543210
+# The builder keeps to this, so that every stack can have a fixed size.
+MAX_DEPTH = 16
+
+# A block of up to eight triangles: rows ax, ay, az, bx, ... cz, then face ids. Spare slots repeat the first.
+BLOCK_LINES = 5
+BLOCK_FACES = 72
+
+# A patch is 2 x 2 cells of a height field in one line: three x, three y, nine heights by rows, its first face id.
+PATCH_X = 0
+PATCH_Y = 3
+PATCH_Z = 6
+PATCH_FACE = 15
+# The corners (row, column) of a cell's two triangles, anticlockwise from above. The diagonal is MuJoCo's.
+CELL_TRIANGLES = (((0, 0), (0, 1), (1, 1)), ((0, 0), (1, 1), (1, 0)))
+# The word of a patch that holds what each row and slot of a block would. Slot = 4 row + 2 column + triangle.
+PATCH_AS_BLOCK = tuple(
+    tuple(
+        (PATCH_X + c, PATCH_Y + r, PATCH_Z + 3 * r + c)[axis]
+        for r, c in (
+            (row + triangle[corner][0], column + triangle[corner][1])
+            for row in range(2)
+            for column in range(2)
+            for triangle in CELL_TRIANGLES
+        )
+    )
+    for corner in range(3)
+    for axis in range(3)
+)
+
+# A geom's record. Its pose is in the world if it is static and in its body if it moves.
+GEOM_WORDS = 32
+GEOM_ROTATION = 0  # 3 x 3 by rows
+GEOM_POSITION = 9
+GEOM_HALF = 12  # half extents of its box, in its own frame; for a primitive they give its size
+GEOM_CENTRE = 15  # of that box
+GEOM_KIND = 18
+GEOM_ID = 19
+GEOM_BODY = 20
+GEOM_ROOT = 21  # link to the tree of its mesh or height field
+GEOM_FACES_PER_ROW = 22  # of a height field
+
+ABSENT = 0
+PLANE = 1
+ELLIPSOID = 2  # spheres too
+CAPSULE = 3
+CYLINDER = 4
+BOX = 5
+SURFACE = 6  # a mesh or a height field
+
+# Stands in for infinity. The product of two still fits a float32, so no NaN arises.
+HUGE = 1e18
+TINY = 1e-18
+# Coordinates and distances past this are refused or count as bad numbers.
+MAX_LENGTH = 1e9
+# Boxes grow, and exits from them move back, by this much of their magnitude: about eight roundings.
+PADDING = 1e-6
+# A ray parallel to a box's face touches it within one rounding, so none slips between abutting boxes.
+ROUNDING = 2.0**-24
+# Directions shorter than 1e-12 are multiplied by this, and those longer than 1e12 divided, before they are squared.
+RESCALE = 2.0**90

@@ -1,0 +1,55 @@
+"""The one signature that every kernel has: `trace(geometry, rays, poses, hits)`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Geometry(NamedTuple):
+    """What can be hit, encoded as `layout` describes."""
+
+    geoms: Tensor  # [geoms, GEOM_WORDS]: every geom of the scene
+    surfaces: Tensor  # [lines, LINE]: the trees of all meshes and height fields
+    static: Tensor  # [lines, LINE]: a tree over the selected static geoms, its root first
+    moving: Tensor  # [n]: rows of `geoms` that are selected and follow a body
+
+
+class Rays(NamedTuple):
+    """What to cast. Every tensor leads with the number of environments, and may have any strides.
+
+    Without frames the rays are in the world. With them, the same rays are cast from each frame in turn.
+    """
+
+    origins: Tensor  # [envs, rays, 3]
+    directions: Tensor  # [envs, rays, 3]
+    min_distance: float
+    max_distance: float
+    cull_backfaces: bool = False
+    frame_pos: Tensor | None = None  # [envs, frames, 3]
+    frame_quat: Tensor | None = None  # [envs, frames, 4]
+    near: Tensor | None = None  # [envs, rays]: raises `min_distance` ray by ray
+    far: Tensor | None = None  # [envs, rays]: lowers `max_distance` ray by ray
+    active: Tensor | None = None  # [envs] bool: other rows are neither traced nor written
+
+
+class Poses(NamedTuple):
+    """Where the bodies are. They may be absent if no selected geom moves."""
+
+    pos: Tensor | None = None  # [envs, bodies, 3]
+    quat: Tensor | None = None  # [envs, bodies, 4]
+
+
+class Hits(NamedTuple):
+    """Contiguous tensors [envs, frames * rays] to fill; `point` and `normal` have a last axis of 3."""
+
+    distance: Tensor | None = None
+    hit: Tensor | None = None
+    point: Tensor | None = None
+    normal: Tensor | None = None
+    geom_id: Tensor | None = None
+    body_id: Tensor | None = None
+    face_id: Tensor | None = None
+
+
+Kernel = Callable[[Geometry, Rays, Poses, Hits], None]

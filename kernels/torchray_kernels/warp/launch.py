@@ -1,0 +1,109 @@
+"""From tensors to a run of the kernel."""
+
+import ctypes
+import os
+import threading
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from torchray_kernels import layout
+from torchray_kernels.query import Geometry, Hits, Poses, Rays
+from torchray_kernels.warp import call as room
+from torchray_kernels.warp.kernel import work
+from torchray_kernels.warp.lanes import PACKET
+from torchray_kernels.warp.threads import ThreadedKernel, available_threads
+
+# Waking a thread costs about as much as casting this many rays.
+MIN_RAYS_PER_THREAD = 256
+# With this many tasks each, threads finish close together.
+TASKS_PER_THREAD = 8
+
+_kernel: ThreadedKernel | None = None
+_compiling = threading.Lock()
+_caller = threading.local()
+
+
+def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
+    envs, per_frame, _ = rays.directions.shape
+    frames = 1 if rays.frame_pos is None else rays.frame_pos.shape[1]
+    total = envs * frames * per_frame
+    if not total:
+        return
+    threads = min(available_threads(), -(-total // MIN_RAYS_PER_THREAD))
+    wanted_chunks = -(-TASKS_PER_THREAD * threads // (envs * frames)) if threads > 1 else 1
+    chunks = max(min(wanted_chunks, per_frame // MIN_RAYS_PER_THREAD), -(-per_frame // room.MAX_CHUNK))
+    chunk = -(-per_frame // (chunks * PACKET)) * PACKET
+    tickets = (ctypes.c_int * 2)()
+    inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.active, *poses
+    call = room.Call.ctype(
+        *map(_contiguous, geometry),
+        *map(_strided, inputs),
+        *map(_contiguous, hits),
+        _strided(_scratch(threads, room.scratch_words(geometry.moving.shape[0]))),
+        (ctypes.addressof(tickets), len(tickets)),
+        rays.min_distance,
+        rays.max_distance,
+        rays.cull_backfaces,
+        0 if poses.pos is None else poses.pos.shape[1],
+        frames,
+        per_frame,
+        chunk,
+        envs * frames * -(-per_frame // chunk),
+    )
+    (_kernel or _compile())(call, threads)
+
+
+def _contiguous(tensor: Tensor | None) -> tuple[int, ...]:
+    return () if tensor is None else (tensor.data_ptr(), tensor.numel())
+
+
+def _strided(tensor: Tensor | None) -> tuple[int, ...]:
+    if tensor is None:
+        return ()
+    strides = tensor.stride()
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.numel(), *strides
+    return tensor.data_ptr(), 1 + sum(map(int.__mul__, tensor.shape, strides)) - sum(strides), *strides
+
+
+def _scratch(threads: int, words: int) -> Tensor:
+    """Working memory, kept per calling thread so that calls may overlap."""
+    scratch: Tensor | None = getattr(_caller, "scratch", None)
+    if scratch is not None:
+        if scratch.shape[0] >= threads and scratch.shape[1] >= words:
+            return scratch
+        threads, words = max(threads, scratch.shape[0]), max(words, scratch.shape[1])
+    scratch = _caller.scratch = torch.zeros(threads, words, dtype=torch.int32, device="cpu")
+    set_slots = [[slot for slot in range(layout.WIDTH) if mask >> slot & 1] for mask in range(256)]
+    digits = [sum(slot << 4 * rank for rank, slot in enumerate(slots)) for slots in set_slots]
+    patch_words = [word for row in layout.PATCH_AS_BLOCK for word in row]
+    for start, table in ((room.SET_SLOTS, digits), (room.PATCH_AS_BLOCK, patch_words)):
+        scratch[:, start : start + len(table)] = torch.tensor(table, device="cpu")
+    return scratch
+
+
+def _compile() -> ThreadedKernel:
+    global _kernel
+    with _compiling:
+        if _kernel is None:
+            level, wp.config.log_level = wp.config.log_level, max(wp.config.log_level, wp.LOG_WARNING)
+            try:
+                _start_warp()
+                _kernel = ThreadedKernel(work, room.Call)
+            finally:
+                wp.config.log_level = level
+    return _kernel
+
+
+def _start_warp() -> None:
+    """Warp's C code warns on stderr when there is no GPU, which this kernel does not need. Failures still raise."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 2)
+        wp.init()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

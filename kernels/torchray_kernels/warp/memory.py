@@ -1,0 +1,137 @@
+"""Loads and stores on tensors' memory, by word. In Warp's debug mode every one checks its bounds."""
+
+import warp as wp
+
+from torchray_kernels.warp.lanes import PACKET, Lanes, Slots, snippet
+
+
+@wp.struct
+class Memory:
+    """A tensor: `size` elements from `address`, which is zero if the tensor is absent."""
+
+    address: wp.uint64
+    size: int
+    env_stride: int
+    item_stride: int
+    axis_stride: int
+
+
+def _span(elements: int | str, scalar: str = "int") -> str:
+    return f"assert(at >= 0 && at + {elements} <= memory.size); {scalar}* p = ({scalar}*)memory.address + at;"
+
+
+def _load(elements: int, result: str) -> str:
+    return f"{_span(elements)} {result} value; __builtin_memcpy(&value, p, sizeof value); return value;"
+
+
+def _store(elements: int) -> str:
+    return f"{_span(elements)} __builtin_memcpy(p, &value, sizeof value);"
+
+
+def _load_vector(vector: type, elements: int) -> str:
+    return snippet(vector, f"{_span(elements)} F x; __builtin_memcpy(&x, p, sizeof x); return __builtin_bit_cast(V, x);")
+
+
+@wp.func
+def present(memory: Memory) -> bool:
+    return memory.address != wp.uint64(0)
+
+
+@wp.func
+def part(memory: Memory, start: int, size: int) -> Memory:
+    return Memory(memory.address + wp.uint64(4) * wp.uint64(start), size, 0, 0, 0)
+
+
+@wp.func_native(_load(1, "int"))
+def word(memory: Memory, at: int) -> int: ...
+
+
+@wp.func_native(_load(1, "float"))
+def real(memory: Memory, at: int) -> float: ...
+
+
+@wp.func_native(f"{_span(1, 'char')} return *p != 0;")
+def flag(memory: Memory, at: int) -> bool: ...
+
+
+@wp.func_native(_load_vector(Lanes, PACKET))
+def load_lanes(memory: Memory, at: int) -> Lanes: ...
+
+
+@wp.func_native(_load_vector(Slots, 8))
+def load_slots(memory: Memory, at: int) -> Slots: ...
+
+
+_EVERY_THIRD = """F a, b, c, x; __builtin_memcpy(&a, p, 64); __builtin_memcpy(&b, p + 16, 64); __builtin_memcpy(&c, p + 32, 64);
+#pragma unroll
+for (int k = 0; k < 16; ++k) { int i = 3 * k + axis; x[k] = i < 16 ? a[i & 15] : i < 32 ? b[i & 15] : c[i & 15]; }
+return __builtin_bit_cast(V, x);"""
+
+
+@wp.func_native(snippet(Lanes, _span(3 * PACKET) + _EVERY_THIRD))
+def load_axis(memory: Memory, at: int, axis: int) -> Lanes:
+    """One coordinate of 16 consecutive vectors. With a constant `axis` this is two shuffles."""
+
+
+@wp.func_native(
+    snippet(
+        Lanes,
+        _span("(n - 1) * stride + 1", "float")
+        + "float x[16]; for (int k = 0; k < 16; ++k) x[k] = p[(k < n ? k : 0) * stride];"
+        + "return __builtin_bit_cast(V, x);",
+    )
+)
+def load_strided(memory: Memory, at: int, stride: int, n: int) -> Lanes:
+    """The lanes past `n` repeat the first."""
+
+
+@wp.func_native(_store(1))
+def put_word(memory: Memory, at: int, value: int) -> None: ...
+
+
+@wp.func_native(_store(1))
+def put_real(memory: Memory, at: int, value: float) -> None: ...
+
+
+@wp.func_native(snippet(Lanes, f"{_span(PACKET)} F x = __builtin_bit_cast(F, value); __builtin_memcpy(p, &x, 64);"))
+def put_lanes(memory: Memory, at: int, value: Lanes) -> None: ...
+
+
+@wp.func_native(snippet(Slots, f"{_span(8)} F x = __builtin_bit_cast(F, value); __builtin_memcpy(p, &x, 32);"))
+def put_slots(memory: Memory, at: int, value: Slots) -> None: ...
+
+
+_FIRST_N = "if (n == 16) __builtin_memcpy(p, &x, sizeof x); else for (int k = 0; k < n; ++k) p[k] = x[k];"
+
+
+@wp.func_native(snippet(Lanes, f"{_span('n')} I x = __builtin_bit_cast(I, value); {_FIRST_N}"))
+def put_first_lanes(memory: Memory, at: int, value: Lanes, n: int) -> None: ...
+
+
+@wp.func_native(
+    snippet(
+        Lanes,
+        f"{_span('n', 'char')} typedef char C __attribute__((ext_vector_type(16)));"
+        f"C x = __builtin_convertvector(__builtin_bit_cast(B, (Bits)mask), C) & 1; {_FIRST_N}",
+    )
+)
+def put_flags(memory: Memory, at: int, mask: int, n: int) -> None: ...
+
+
+@wp.func_native(f"{_span(1)} return __atomic_fetch_add(p, 1, __ATOMIC_RELAXED);")
+def take_ticket(memory: Memory, at: int) -> int: ...
+
+
+@wp.func_native("for (int k = 0; k < lines; ++k) __builtin_prefetch((int*)memory.address + at + 16 * k);")
+def prefetch(memory: Memory, at: int, lines: int) -> None: ...
+
+
+@wp.func
+def load_vec3(memory: Memory, at: int, stride: int) -> wp.vec3:
+    return wp.vec3(real(memory, at), real(memory, at + stride), real(memory, at + 2 * stride))
+
+
+@wp.func
+def put_vec3(memory: Memory, at: int, stride: int, value: wp.vec3) -> None:
+    for axis in range(3):
+        put_real(memory, at + axis * stride, value[axis])

@@ -1,0 +1,82 @@
+"""Rigid poses, and the placing of moving geoms in one environment."""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp.call import PLACED, Call, placed_nodes, placed_tree_start
+from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, put_lanes, put_vec3, put_word, real, word
+
+
+@wp.struct
+class Pose:
+    rotation: wp.mat33
+    position: wp.vec3
+    valid: bool
+
+
+@wp.func
+def load_pose(pos: Memory, quat: Memory, env: int, item: int) -> Pose:
+    position = load_vec3(pos, env * pos.env_stride + item * pos.item_stride, pos.axis_stride)
+    at = env * quat.env_stride + item * quat.item_stride
+    w = real(quat, at)
+    v = load_vec3(quat, at + quat.axis_stride, quat.axis_stride)
+    square = w * w + wp.dot(v, v)
+    s = v * (2.0 / square)
+    # fmt: off
+    rotation = wp.mat33(
+        1.0 - s[1] * v[1] - s[2] * v[2], s[0] * v[1] - s[2] * w, s[0] * v[2] + s[1] * w,
+        s[0] * v[1] + s[2] * w, 1.0 - s[0] * v[0] - s[2] * v[2], s[1] * v[2] - s[0] * w,
+        s[0] * v[2] - s[1] * w, s[1] * v[2] + s[0] * w, 1.0 - s[0] * v[0] - s[1] * v[1],
+    )
+    # fmt: on
+    size = wp.abs(position[0]) + wp.abs(position[1]) + wp.abs(position[2])
+    return Pose(rotation, position, size <= layout.MAX_LENGTH and square > layout.TINY and square < layout.HUGE)
+
+
+@wp.func
+def record_pose(records: Memory, record: int) -> Pose:
+    at = record + layout.GEOM_ROTATION
+    rows = wp.matrix_from_rows(load_vec3(records, at, 1), load_vec3(records, at + 3, 1), load_vec3(records, at + 6, 1))
+    return Pose(rows, load_vec3(records, record + layout.GEOM_POSITION, 1), True)
+
+
+@wp.func
+def place_geom(call: Call, scratch: Memory, env: int, index: int, slot: int) -> None:
+    """Write a moving geom's record in the world frame, and its box. With a bad pose its slot stays empty."""
+    source = word(call.moving, index) * layout.GEOM_WORDS
+    owner = word(call.geoms, source + layout.GEOM_BODY)
+    if owner >= call.bodies:
+        return
+    body = load_pose(call.body_pos, call.body_quat, env, owner)
+    if not body.valid:
+        return
+    local = record_pose(call.geoms, source)
+    rotation = body.rotation * local.rotation
+    position = body.position + body.rotation * local.position
+    record = PLACED + index * layout.GEOM_WORDS
+    put_lanes(scratch, record, load_lanes(call.geoms, source))
+    put_lanes(scratch, record + layout.LINE, load_lanes(call.geoms, source + layout.LINE))
+    put_vec3(scratch, record + layout.GEOM_POSITION, 1, position)
+    centre = position + rotation * load_vec3(call.geoms, source + layout.GEOM_CENTRE, 1)
+    half = load_vec3(call.geoms, source + layout.GEOM_HALF, 1)
+    reach = wp.vec3()
+    for axis in range(3):
+        put_vec3(scratch, record + layout.GEOM_ROTATION + 3 * axis, 1, rotation[axis])
+        reach[axis] = wp.dot(wp.abs(rotation[axis]), half)
+    padding = layout.PADDING * wp.max(wp.abs(centre) + reach)
+    put_vec3(scratch, slot + layout.NODE_CENTRE, layout.WIDTH, centre)
+    put_vec3(scratch, slot + layout.NODE_HALF, layout.WIDTH, reach + wp.vec3(padding))
+    put_word(scratch, slot + layout.NODE_LINKS, index << layout.TAG_BITS | layout.GEOM)
+
+
+@wp.func
+def place_moving_geoms(call: Call, scratch: Memory, env: int) -> None:
+    """Hang the moving geoms in a flat row of nodes, which is cheaper than a tree at a robot's size."""
+    for index in range(placed_nodes(call) * layout.WIDTH):
+        slot = placed_tree_start(call) + (index >> 3) * layout.NODE_WORDS + (index & 7)
+        put_vec3(scratch, slot + layout.NODE_CENTRE, layout.WIDTH, wp.vec3(0.0))
+        put_vec3(scratch, slot + layout.NODE_HALF, layout.WIDTH, wp.vec3(-layout.HUGE))
+        put_word(scratch, slot + layout.NODE_LINKS, layout.EMPTY)
+        put_word(scratch, slot + layout.NODE_ORDER, layout.IN_SLOT_ORDER)
+        if index < call.moving.size:
+            place_geom(call, scratch, env, index, slot)

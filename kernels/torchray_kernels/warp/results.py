@@ -1,0 +1,111 @@
+"""Turns each ray's nearest hit into the outputs that were asked for."""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp import call as room
+from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.lanes import int_bits, less, select
+from torchray_kernels.warp.memory import (
+    Memory,
+    load_lanes,
+    load_vec3,
+    part,
+    present,
+    put_first_lanes,
+    put_flags,
+    put_vec3,
+    put_word,
+    real,
+    word,
+)
+from torchray_kernels.warp.poses import record_pose
+from torchray_kernels.warp.primitives import primitive_normal
+from torchray_kernels.warp.surfaces import line_start
+
+
+@wp.func
+def triangle_corner(lines: Memory, scratch: Memory, triangle: int, corner: int) -> wp.vec3:
+    link = triangle >> 3
+    point = wp.vec3()
+    for axis in range(3):
+        at = layout.WIDTH * (3 * corner + axis) + (triangle & 7)
+        if (link & layout.TAG_MASK) == layout.PATCH:
+            at = word(scratch, room.PATCH_AS_BLOCK + at)
+        point[axis] = real(lines, line_start(link) + at)
+    return point
+
+
+@wp.func
+def face_of(lines: Memory, triangle: int, faces_per_row: int) -> int:
+    link = triangle >> 3
+    if (link & layout.TAG_MASK) == layout.PATCH:
+        return word(lines, line_start(link) + layout.PATCH_FACE) + (triangle & 3) + (triangle >> 2 & 1) * faces_per_row
+    return word(lines, line_start(link) + layout.BLOCK_FACES + (triangle & 7))
+
+
+@wp.func
+def normal_of(lines: Memory, scratch: Memory, record: Memory, triangle: int, origin: wp.vec3, travel: wp.vec3) -> wp.vec3:
+    pose = record_pose(record, 0)
+    kind = word(record, layout.GEOM_KIND)
+    if kind == layout.SURFACE:
+        a = triangle_corner(lines, scratch, triangle, 0)
+        local = wp.cross(triangle_corner(lines, scratch, triangle, 1) - a, triangle_corner(lines, scratch, triangle, 2) - a)
+    else:
+        point = wp.transpose(pose.rotation) * (origin - pose.position + travel)
+        local = primitive_normal(kind, point, load_vec3(record, layout.GEOM_HALF, 1))
+    return pose.rotation * local
+
+
+@wp.func
+def facing(normal: wp.vec3, direction: wp.vec3) -> wp.vec3:
+    """Of unit length and against the ray. A shape too small to have a normal faces the ray squarely."""
+    largest = wp.max(wp.abs(normal))
+    if not largest > 1.0e-30:
+        return -direction
+    return wp.normalize(normal / wp.where(wp.dot(normal, direction) > 0.0, -largest, largest))
+
+
+@wp.func
+def describe(call: Call, scratch: Memory, ray: int, out: int) -> None:
+    origin = load_vec3(scratch, room.WORLD_RAYS + ray, room.ROW)
+    direction = load_vec3(scratch, room.WORLD_RAYS + 3 * room.ROW + ray, room.ROW)
+    travel = call.max_distance * direction
+    normal = wp.vec3()
+    body = int(-1)
+    face = int(-1)
+    if real(scratch, room.BEST_GEOM + ray) < room.NO_GEOM:
+        row = int(real(scratch, room.BEST_RECORD + ray))
+        record = part(call.geoms, row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+        if row < 0:
+            record = part(scratch, room.PLACED + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+        triangle = word(scratch, room.BEST_TRIANGLE + ray)
+        travel = real(scratch, room.BEST_DISTANCE + ray) * direction
+        body = word(record, layout.GEOM_BODY)
+        if present(call.face_id) and word(record, layout.GEOM_KIND) == layout.SURFACE:
+            face = face_of(call.surfaces, triangle, word(record, layout.GEOM_FACES_PER_ROW))
+        if present(call.normal):
+            normal = facing(normal_of(call.surfaces, scratch, record, triangle, origin, travel), direction)
+    if present(call.point):
+        put_vec3(call.point, 3 * out, 1, origin + travel)
+    if present(call.normal):
+        put_vec3(call.normal, 3 * out, 1, normal)
+    if present(call.body_id):
+        put_word(call.body_id, out, body)
+    if present(call.face_id):
+        put_word(call.face_id, out, face)
+
+
+@wp.func
+def write_packet(call: Call, scratch: Memory, at: int, out: int, n: int) -> None:
+    geom = load_lanes(scratch, room.BEST_GEOM + at)
+    hit = less(geom, room.NO_GEOM)
+    if present(call.distance):
+        put_first_lanes(call.distance, out, select(hit, load_lanes(scratch, room.BEST_DISTANCE + at), call.max_distance), n)
+    if present(call.hit):
+        put_flags(call.hit, out, hit, n)
+    if present(call.geom_id):
+        put_first_lanes(call.geom_id, out, int_bits(select(hit, geom, -1.0)), n)
+    if present(call.point) or present(call.normal) or present(call.body_id) or present(call.face_id):
+        for lane in range(n):
+            describe(call, scratch, at + lane, out + lane)

@@ -1,0 +1,2 @@
+from torchray.scene import HeightField, Mesh, Scene
+from torchray.sensors.raycast import RayCast

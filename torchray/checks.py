@@ -1,0 +1,99 @@
+"""Checks of arguments, with errors that quote the bad value."""
+
+import difflib
+import math
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchray.errors import TorchrayError
+
+Array = NDArray[Any]
+
+
+def whole(name: str, value: Any, *, least: int = 0, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
+        raise TorchrayError(f"{name} must be a whole number{_bounds(least, most)}; got {value!r}")
+    return operator.index(value)
+
+
+def number(name: str, value: Any, *, least: float = -math.inf, most: float = math.inf) -> float:
+    try:
+        result = math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError):
+        result = math.nan
+    if not math.isfinite(result) or not least <= result <= most:
+        raise TorchrayError(f"{name} must be a finite number{_bounds(least, most)}; got {value!r}")
+    return result
+
+
+def positive(name: str, value: Any, *, most: float = math.inf) -> float:
+    if number(name, value, most=most) <= 0:
+        raise TorchrayError(f"{name} must be above 0; got {value!r}")
+    return float(value)
+
+
+def _bounds(least: float, most: float) -> str:
+    if most == math.inf:
+        return "" if least == -math.inf else f" of at least {least:g}"
+    return f" of at most {most:g}" if least == -math.inf else f" from {least:g} to {most:g}"
+
+
+def array(name: str, value: Any, shape: tuple[int | str, ...], *, integer: bool = False) -> Array:
+    """A finite float64 or int64 copy. An axis of `shape` given as a word may have any length."""
+    wanted = f"[{', '.join(map(str, shape))}]"
+    try:
+        result = np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+    except ValueError:
+        raise TorchrayError(f"{name} must have the shape {wanted}; its rows differ in length") from None
+    if result.size and result.dtype.kind not in ("iu" if integer else "iuf"):
+        kind = "whole numbers" if integer else "numbers"
+        raise TorchrayError(f"{name} must hold {kind}; got {result.dtype.name}, such as {result.flat[0]!s:.60}")
+    if not result.size and 0 in shape:
+        result = result.reshape([0 if isinstance(size, str) else size for size in shape])
+    fits = (isinstance(size, str) or size == actual for size, actual in zip(shape, result.shape, strict=False))
+    if result.ndim != len(shape) or not all(fits):
+        raise TorchrayError(f"{name} must have the shape {wanted}; got {list(result.shape)}")
+    if not np.isfinite(result).all():
+        where = np.argwhere(~np.isfinite(result))[0]
+        raise TorchrayError(f"{name} must be finite; {name}{where.tolist()} is {result[tuple(where)]}")
+    return result.astype(np.int64 if integer else np.float64)
+
+
+def unit_quaternions(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:
+    quat = array(name, value, shape)
+    length: Array = np.linalg.norm(quat, axis=-1, keepdims=True)
+    if (length < 1e-9).any():
+        raise TorchrayError(f"{name} holds a zero quaternion; the identity is (1, 0, 0, 0), in the order wxyz")
+    return quat / length
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise TorchrayError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def choices(name: str, values: str | Iterable[str], allowed: Collection[str]) -> tuple[str, ...]:
+    chosen = [choice(name, value, allowed) for value in ([values] if isinstance(values, str) else values)]
+    if not chosen:
+        raise TorchrayError(f"{name} is empty; choose from {', '.join(map(repr, allowed))}")
+    return tuple(dict.fromkeys(chosen))
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> TorchrayError:
+    """The error for a name that matches nothing, with the nearest that exist."""
+    names = [candidate for candidate in known if candidate]
+    if not names:
+        return TorchrayError(f"no {kind} matches {name!r}: the scene has no named {kind}")
+
+    def likeness(candidate: str) -> tuple[bool, float]:
+        matcher = difflib.SequenceMatcher(None, name.lower(), candidate.lower())
+        return name.lower() in candidate.lower(), matcher.ratio()
+
+    nearest = sorted(names, key=likeness, reverse=True)[:4]
+    return TorchrayError(f"no {kind} matches {name!r}; the nearest are {', '.join(map(repr, nearest))}")

@@ -1,0 +1,44 @@
+"""The base of torchray's modules."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+class DeviceModule(torch.nn.Module):
+    """A module whose tensor attributes follow it between devices, and are otherwise left alone.
+
+    They are not buffers: those would enter a `state_dict`, be rounded by `.half()`, and be overwritten
+    from rank 0 by DistributedDataParallel.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._anchor = torch.empty(0)
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
+    def _keep(self, name: str, tensor: Tensor) -> None:
+        """Store state that is updated in place. Learners collect under `inference_mode` and reset outside it."""
+        with torch.inference_mode(False):
+            setattr(self, name, tensor.to(self.device, copy=True))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(self._anchor).device
+        with torch.inference_mode(False):
+            vars(self).update({name: value.to(device) for name, value in self._tensors().items()})
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name, value in self._tensors().items():
+            if value.is_inference():
+                self._keep(name, value)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -1,0 +1,42 @@
+"""The tables that all selections of a scene share."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torchray.checks import Array
+from torchray.scene.surfaces import HeightField, Mesh
+
+KINDS = ("plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "hfield")
+
+
+class Attachment(NamedTuple):
+    """A site or camera: a named pose in a body."""
+
+    body: int
+    pos: tuple[float, ...]
+    quat: tuple[float, ...]
+    mode: str = "fixed"  # how a MuJoCo camera moves
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """Arrays by geom, then by body. Sizes are MuJoCo's, and a geom's pose is in its body."""
+
+    kind: tuple[str, ...]  # one of KINDS, or the name of something that cannot be cast
+    size: Array
+    pos: Array
+    quat: Array
+    body: Array
+    group: Array
+    surface: tuple[Mesh | HeightField | None, ...]
+    geom_names: tuple[str, ...]
+    body_names: tuple[str, ...]
+    body_parent: Array  # below the body's own index; 0 for the world
+    body_static: Array
+    body_pos: Array  # in the world; read for static bodies only
+    body_quat: Array
+    sites: dict[str, Attachment] = field(default_factory=dict)
+    cameras: dict[str, Attachment] = field(default_factory=dict)
+
+    def label(self, geom: int) -> str:
+        return repr(self.geom_names[geom]) if self.geom_names[geom] else f"number {geom}"

@@ -1,0 +1,99 @@
+"""Descriptions from MuJoCo, which is imported only when this module is."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from torchray.checks import Array
+from torchray.errors import TorchrayError
+from torchray.scene.description import Attachment, Description
+from torchray.scene.surfaces import HeightField, Mesh
+
+LAST_GROUP = 5
+
+
+def load_spec(path: str | os.PathLike[str]) -> Any:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        hint = "; for XML text pass mujoco.MjSpec.from_string(text)" if "<" in str(path) else ""
+        raise TorchrayError(f"there is no model file {str(path)!r:.200}{hint}")
+    try:
+        return mujoco.MjSpec.from_file(str(file))
+    except ValueError as error:
+        raise TorchrayError(f"MuJoCo cannot read {file} as MJCF or URDF: {str(error).strip()}") from None
+
+
+def compile_model(source: Any) -> Any:
+    if isinstance(source, mujoco.MjModel):
+        return source
+    if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
+        raise TorchrayError(f"expected an MjModel, an MjSpec or a file's path; got {type(source).__name__}")
+    spec = source.copy() if isinstance(source, mujoco.MjSpec) else load_spec(source)
+    try:
+        return spec.compile()
+    except ValueError as error:
+        raise TorchrayError(f"MuJoCo cannot compile the model: {str(error).strip()}") from None
+
+
+def describe_model(model: Any) -> tuple[Description, Array]:
+    """The description, and which geoms are visible. Flexes follow the geoms, so that they can be refused by name."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    # body_weldid would not do: MuJoCo 3 counts mocap bodies as welded to the world.
+    static = (model.body_jntnum == 0) & (model.body_mocapid < 0)
+    for body in range(1, model.nbody):
+        static[body] &= static[model.body_parentid[body]]
+    kinds = [mujoco.mjtGeom(int(kind)).name.removeprefix("mjGEOM_").lower() for kind in model.geom_type]
+    assets = [(kind, int(index)) for kind, index in zip(kinds, model.geom_dataid, strict=True)]
+    surfaces = {asset: _surface(model, *asset) for asset in set(assets)}
+
+    def with_flexes(values: Array, row: Any) -> Array:
+        return np.concatenate([values, np.broadcast_to(row, (model.nflex, *values.shape[1:]))])
+
+    description = Description(
+        kind=(*kinds, *["flex"] * model.nflex),
+        size=with_flexes(model.geom_size, 0),
+        pos=with_flexes(model.geom_pos, 0),
+        quat=with_flexes(model.geom_quat, (1, 0, 0, 0)),
+        body=with_flexes(model.geom_bodyid, 0),
+        group=with_flexes(model.geom_group, model.flex_group).clip(0, LAST_GROUP),
+        surface=(*(surfaces[asset] for asset in assets), *[None] * model.nflex),
+        geom_names=_names(model, "GEOM", model.ngeom) + _names(model, "FLEX", model.nflex),
+        body_names=_names(model, "BODY", model.nbody),
+        body_parent=model.body_parentid.copy(),
+        body_static=static,
+        body_pos=data.xpos.copy(),
+        body_quat=data.xquat.copy(),
+        sites={name: _attachment(model.site(name)) for name in _names(model, "SITE", model.nsite) if name},
+        cameras={name: _camera(model, name) for name in _names(model, "CAMERA", model.ncam) if name},
+    )
+    material = with_flexes(model.geom_matid, model.flex_matid)
+    alpha = with_flexes(model.geom_rgba, model.flex_rgba)[:, 3]
+    alpha[material >= 0] = model.mat_rgba[material[material >= 0], 3]
+    return description, alpha != 0
+
+
+def _names(model: Any, kind: str, count: int) -> tuple[str, ...]:
+    return tuple(mujoco.mj_id2name(model, getattr(mujoco.mjtObj, f"mjOBJ_{kind}"), i) or "" for i in range(count))
+
+
+def _surface(model: Any, kind: str, index: int) -> Mesh | HeightField | None:
+    if kind == "mesh":
+        vertices = model.mesh_vert[model.mesh_vertadr[index] :][: model.mesh_vertnum[index]]
+        return Mesh(vertices, model.mesh_face[model.mesh_faceadr[index] :][: model.mesh_facenum[index]])
+    if kind == "hfield":
+        half_x, half_y, elevation, base = model.hfield_size[index]
+        return HeightField(model.hfield(index).data * elevation, half_size=(half_x, half_y), base=base)
+    return None
+
+
+def _attachment(view: Any) -> Attachment:
+    return Attachment(int(view.bodyid[0]), tuple(view.pos.tolist()), tuple(view.quat.tolist()))
+
+
+def _camera(model: Any, name: str) -> Attachment:
+    mode = mujoco.mjtCamLight(int(model.camera(name).mode[0])).name.removeprefix("mjCAMLIGHT_").lower()
+    return _attachment(model.camera(name))._replace(mode=mode)

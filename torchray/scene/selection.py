@@ -1,0 +1,48 @@
+"""From names, patterns and ids to masks."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from torchray import checks
+from torchray.checks import Array
+from torchray.errors import TorchrayError
+
+Name = str | int | re.Pattern[str]
+Names = Name | Iterable[Name]
+
+
+def listed(values: Names) -> list[Name]:
+    plain = values.tolist() if isinstance(values, Tensor | np.ndarray) else values
+    return list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
+
+
+def matching(kind: str, wanted: Names, names: Sequence[str]) -> Array:
+    """A string is a name if there is such a name, and otherwise a regular expression for whole names."""
+    mask = np.zeros(len(names), bool)
+    index = {name: i for i, name in enumerate(names) if name}
+    for item in listed(wanted):
+        if not isinstance(item, str | re.Pattern):
+            mask[checks.whole(f"a {kind} id", item, most=len(names) - 1)] = True
+        elif isinstance(item, str) and item in index:
+            mask[index[item]] = True
+        else:
+            try:
+                pattern = re.compile(item)
+            except re.error as error:
+                unknown = checks.unknown_name(kind, str(item), names)
+                raise TorchrayError(f"{unknown}. As a regular expression it is invalid: {error}") from None
+            found = [i for name, i in index.items() if pattern.fullmatch(name)]
+            if not found:
+                raise checks.unknown_name(kind, pattern.pattern, names)
+            mask[found] = True
+    return mask
+
+
+def with_descendants(bodies: Array, parent: Array) -> Array:
+    mask = bodies.copy()
+    for body in range(1, len(mask)):
+        mask[body] |= mask[parent[body]]
+    return mask

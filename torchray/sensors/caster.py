@@ -1,0 +1,87 @@
+"""The part of every sensor that holds its scene and calls the op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchray import checks, ops
+from torchray.errors import TorchrayError
+from torchray.module import DeviceModule
+from torchray.scene.scene import Scene, require_scene
+from torchray.sensors.keyed import Tensors
+
+POSE_KEYS = ("body_pos", "body_quat")
+
+
+class Caster(DeviceModule):
+    """Its geometry belongs to the scene, which hands the same tensors to every caster on a device."""
+
+    def __init__(self, scene: Scene, min_distance: float, max_distance: float, cull_backfaces: bool, kernel: str) -> None:
+        super().__init__()
+        self.scene = require_scene(scene)
+        self.min_distance = checks.number("min_distance", min_distance)
+        self.max_distance = checks.number("max_distance", max_distance)
+        ops.check_range(self.min_distance, self.max_distance)
+        self.cull_backfaces = bool(cull_backfaces)
+        self.kernel = checks.choice("kernel", kernel, ops.KERNELS)
+        self.num_bodies = len(scene.body_names)
+        self.geometry = tuple(scene.geometry(self.device))
+        self.needs_poses = len(self.geometry[-1]) > 0
+
+    def poses(self, inputs: Tensors) -> tuple[Tensor | None, Tensor | None]:
+        if "body_pos" not in inputs:
+            return None, None
+        for name, width in zip(POSE_KEYS, (3, 4), strict=True):
+            tensor = inputs[name]
+            if tensor.dim() != 3 or tensor.shape[1] != self.num_bodies or tensor.shape[2] != width:
+                raise TorchrayError(
+                    f"{name} must have the shape [envs, {self.num_bodies}, {width}], a row for each of the scene's "
+                    f"bodies with the world first; got {list(tensor.shape)}"
+                )
+            if tensor.dtype != torch.float32:
+                raise TorchrayError(f"{name} must be torch.float32; got {tensor.dtype}. Convert it with .float()")
+            if tensor.device != self.device:
+                raise TorchrayError(f"{name} is on {tensor.device} and the module on {self.device}; move one with .to()")
+        return inputs["body_pos"], inputs["body_quat"]
+
+    def cast(
+        self,
+        outputs: Sequence[str],
+        poses: tuple[Tensor | None, Tensor | None],
+        origins: Tensor,
+        directions: Tensor,
+        frames: tuple[Tensor | None, Tensor | None] = (None, None),
+    ) -> Tensors:
+        results = torch.ops.torchray.cast.default(
+            *self.geometry,
+            *poses,
+            origins,
+            directions,
+            self.min_distance,
+            self.max_distance,
+            " ".join(outputs),
+            self.cull_backfaces,
+            *frames,
+            None,
+            None,
+            self.kernel,
+        )
+        return dict(zip(outputs, results, strict=True))
+
+    def extra_repr(self) -> str:
+        return f"{self.scene}, {self.min_distance:g} to {self.max_distance:g} m"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.geometry = tuple(self.scene.geometry(self.device))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "geometry"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.geometry = tuple(self.scene.geometry(self.device))
