@@ -36,11 +36,13 @@ MAX_DEPTH = 16
 BLOCK_LINES = 5
 BLOCK_FACES = 72
 
-# A patch is 2 x 2 cells of a height field in one line: three x, three y, nine heights by rows, its first face id.
+# A patch is 2 x 2 cells of a height field in one line: three x, three y, nine heights by rows.
+# A height field's face ids come from where it is hit, because its lowest ground ties with the top of its base.
+# Only its sides and bottom are blocks with the face id -1.
 PATCH_X = 0
 PATCH_Y = 3
 PATCH_Z = 6
-PATCH_FACE = 15
+PATCH_END = 15
 # The corners (row, column) of a cell's two triangles, anticlockwise from above. The diagonal is MuJoCo's.
 CELL_TRIANGLES = (((0, 0), (0, 1), (1, 1)), ((0, 0), (1, 1), (1, 0)))
 # The word of a patch that holds what each row and slot of a block would. Slot = 4 row + 2 column + triangle.
@@ -68,7 +70,8 @@ GEOM_KIND = 18
 GEOM_ID = 19
 GEOM_BODY = 20
 GEOM_ROOT = 21  # link to the tree of its mesh or height field
-GEOM_FACES_PER_ROW = 22  # of a height field
+GEOM_CELLS = 22  # two words: a height field's cells along x and y; zero for all else
+GEOM_END = 24
 
 ABSENT = 0
 PLANE = 1

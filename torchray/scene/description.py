@@ -10,12 +10,23 @@ KINDS = ("plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "
 
 
 class Attachment(NamedTuple):
-    """A site or camera: a named pose in a body."""
+    """A named pose in a body."""
 
     body: int
     pos: tuple[float, ...]
     quat: tuple[float, ...]
-    mode: str = "fixed"  # how a MuJoCo camera moves
+
+
+class Camera(NamedTuple):
+    """An MJCF camera, in MuJoCo's terms."""
+
+    attachment: Attachment
+    mode: str
+    orthographic: bool
+    resolution: tuple[int, ...]
+    fovy_deg: float
+    sensor_size: tuple[float, ...]
+    intrinsic: tuple[float, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +47,7 @@ class Description:
     body_pos: Array  # in the world; read for static bodies only
     body_quat: Array
     sites: dict[str, Attachment] = field(default_factory=dict)
-    cameras: dict[str, Attachment] = field(default_factory=dict)
+    cameras: dict[str, Camera] = field(default_factory=dict)
 
     def label(self, geom: int) -> str:
         return repr(self.geom_names[geom]) if self.geom_names[geom] else f"number {geom}"

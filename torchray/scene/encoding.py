@@ -89,12 +89,13 @@ class Encoding:
         )
         index = {surface: i for i, surface in enumerate([*meshes, *fields])}
         half = half_extents(np.array(scene.kind, str), scene.size)
-        centre, root, per_row = np.zeros_like(half), np.zeros(len(half), int), np.zeros(len(half), int)
+        centre, root, cells = np.zeros_like(half), np.zeros(len(half), int), np.zeros((len(half), 2), int)
         for geom, surface in enumerate(scene.surface):
             if surface is not None:
                 low, high, root[geom] = pool.low[index[surface]], pool.high[index[surface]], pool.roots[index[surface]]
                 centre[geom], half[geom] = (low + high) / 2, (high - low) / 2
-                per_row[geom] = 2 * (surface._heights.shape[1] - 1) if isinstance(surface, HeightField) else 0
+            if isinstance(surface, HeightField):
+                cells[geom] = np.subtract(surface._heights.shape[::-1], 1)
         # Static geoms are placed in the world once; the others stay in their bodies.
         anchor = np.where(scene.body_static[scene.body], scene.body, 0)
         body_pos, body_quat, pos, quat = map(
@@ -108,7 +109,7 @@ class Encoding:
             centre=centre,
             body=scene.body,
             root=root,
-            per_row=per_row,
+            cells=cells,
         )
         return _aligned(geoms).numpy(), _aligned(pool.lines).numpy()
 

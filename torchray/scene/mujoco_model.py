@@ -9,7 +9,7 @@ import numpy as np
 
 from torchray.checks import Array
 from torchray.errors import TorchrayError
-from torchray.scene.description import Attachment, Description
+from torchray.scene.description import Attachment, Camera, Description
 from torchray.scene.surfaces import HeightField, Mesh
 
 LAST_GROUP = 5
@@ -70,10 +70,9 @@ def describe_model(model: Any) -> tuple[Description, Array]:
         sites={name: _attachment(model.site(name)) for name in _names(model, "SITE", model.nsite) if name},
         cameras={name: _camera(model, name) for name in _names(model, "CAMERA", model.ncam) if name},
     )
-    material = with_flexes(model.geom_matid, model.flex_matid)
-    alpha = with_flexes(model.geom_rgba, model.flex_rgba)[:, 3]
-    alpha[material >= 0] = model.mat_rgba[material[material >= 0], 3]
-    return description, alpha != 0
+    alpha, has_material = model.geom_rgba[:, 3].copy(), model.geom_matid >= 0
+    alpha[has_material] = model.mat_rgba[model.geom_matid[has_material], 3]
+    return description, with_flexes(alpha != 0, True)
 
 
 def _names(model: Any, kind: str, count: int) -> tuple[str, ...]:
@@ -94,6 +93,14 @@ def _attachment(view: Any) -> Attachment:
     return Attachment(int(view.bodyid[0]), tuple(view.pos.tolist()), tuple(view.quat.tolist()))
 
 
-def _camera(model: Any, name: str) -> Attachment:
-    mode = mujoco.mjtCamLight(int(model.camera(name).mode[0])).name.removeprefix("mjCAMLIGHT_").lower()
-    return _attachment(model.camera(name))._replace(mode=mode)
+def _camera(model: Any, name: str) -> Camera:
+    i = model.camera(name).id
+    return Camera(
+        attachment=_attachment(model.camera(name)),
+        mode=mujoco.mjtCamLight(int(model.cam_mode[i])).name.removeprefix("mjCAMLIGHT_").lower(),
+        orthographic=bool(model.cam_projection[i] == mujoco.mjtProjection.mjPROJ_ORTHOGRAPHIC),
+        resolution=tuple(model.cam_resolution[i].tolist()),
+        fovy_deg=float(model.cam_fovy[i]),
+        sensor_size=tuple(model.cam_sensorsize[i].tolist()),
+        intrinsic=tuple(model.cam_intrinsic[i].tolist()),
+    )

@@ -8,7 +8,7 @@ from torchray_kernels.build.binary import Array
 
 
 def encode_geoms(
-    *, kind: Array, rotation: Array, position: Array, half: Array, centre: Array, body: Array, root: Array, per_row: Array
+    *, kind: Array, rotation: Array, position: Array, half: Array, centre: Array, body: Array, root: Array, cells: Array
 ) -> Array:
     """One record per geom; see `layout` for the fields."""
     records = np.zeros((len(kind), layout.GEOM_WORDS), np.int32)
@@ -20,7 +20,7 @@ def encode_geoms(
     records[:, layout.GEOM_ID] = np.arange(len(kind))
     records[:, layout.GEOM_BODY] = body
     records[:, layout.GEOM_ROOT] = root
-    records[:, layout.GEOM_FACES_PER_ROW] = per_row
+    records[:, layout.GEOM_CELLS : layout.GEOM_END] = cells
     return records
 
 

@@ -9,9 +9,6 @@ from torchray_kernels import layout
 from torchray_kernels.build import binary, wide
 from torchray_kernels.build.binary import Array
 
-# The top of a height field's base is lowered by this much, so that it never ties with the lowest ground.
-LID_DEPTH = 5e-5
-
 
 class Surfaces(NamedTuple):
     """The pool, and for each mesh and then each height field its root and its box."""
@@ -64,7 +61,9 @@ def _encode_field(heights: Array, extent: Array, first_line: int) -> Surfaces:
         wide.link(first_line + np.arange(len(patches)), layout.PATCH),
         wide.link(first_line + len(patches) + layout.BLOCK_LINES * np.arange(len(walls)), layout.TRIANGLES),
     ]
-    leaves = np.concatenate([patches, _blocks(walls, np.full(walls.shape[:2], -1))])
+    face_ids = np.full(walls.shape[:2], -1)
+    face_ids[-1] = 0
+    leaves = np.concatenate([patches, _blocks(walls, face_ids)])
     return _with_nodes(leaves, trees, links, first_line)
 
 
@@ -92,26 +91,25 @@ def _blocks(triangles: Array, face_ids: Array) -> Array:
 def _patches(x: Array, y: Array, heights: Array) -> tuple[Array, Array]:
     # Past an odd edge a patch repeats the last row or column; the triangles there have no area.
     r, c = (np.minimum(np.arange(0, len(axis) - 1, 2)[:, None] + np.arange(3), len(axis) - 1) for axis in (y, x))
-    patches = np.empty((len(r), len(c), layout.LINE), np.float32)
+    patches = np.zeros((len(r), len(c), layout.LINE), np.float32)
     patches[..., layout.PATCH_X : layout.PATCH_Y] = x[c]
     patches[..., layout.PATCH_Y : layout.PATCH_Z] = y[r][:, None]
     corners = heights[r[:, None, :, None], c[None, :, None, :]]
-    patches[..., layout.PATCH_Z : layout.PATCH_FACE] = corners.reshape(len(r), len(c), 9)
-    patches.view(np.int32)[..., layout.PATCH_FACE] = 2 * (r[:, :1] * (len(x) - 1) + c[:, 0])
+    patches[..., layout.PATCH_Z : layout.PATCH_END] = corners.reshape(len(r), len(c), 9)
     patches = patches.reshape(-1, layout.LINE)
-    axes = np.split(patches.T[: layout.PATCH_FACE].copy(), [layout.PATCH_Y, layout.PATCH_Z])
+    axes = np.split(patches.T[: layout.PATCH_END].copy(), [layout.PATCH_Y, layout.PATCH_Z])
     return patches.view(np.int32), np.stack([axis.min(0) for axis in axes] + [-axis.max(0) for axis in axes])
 
 
 def _walls(x: Array, y: Array, heights: Array, base: float) -> Array:
-    """A height field's sides and base as blocks [n, 8, 3, 3] of triangles that face outward."""
+    """A height field's sides and base as blocks [n, 8, 3, 3] of triangles that face outward; the base's top is last."""
     grid = np.stack(np.broadcast_arrays(x, y[:, None], heights), -1)
     floor, strips = min(float(heights.min()), 0.0), []
     for edge in (grid[0], grid[:, -1], grid[-1, ::-1], grid[::-1, 0]):
         foot = np.c_[edge[:, :2], np.full(len(edge), floor - base)]
         strips.append(_quads(foot[:-1], foot[1:], edge[1:], edge[:-1]))
     corners = grid[[0, 0, -1, -1], [0, -1, -1, 0], None]
-    for depth, ring in ((base, corners[::-1]), (min(LID_DEPTH, base / 2), corners)):
+    for depth, ring in ((base, corners[::-1]), (0.0, corners)):
         strips.append(_quads(*(ring * [1, 1, 0] + [0, 0, floor - depth])))
     filled = [np.pad(strip, [(0, -len(strip) % layout.WIDTH), (0, 0), (0, 0)], "edge") for strip in strips]
     return np.concatenate(filled).astype(np.float32).reshape(-1, layout.WIDTH, 3, 3)

@@ -3,12 +3,16 @@
 import warp as wp
 
 from torchray_kernels import layout
-from torchray_kernels.warp.lanes import (  # noqa: F401
+from torchray_kernels.warp import call as room
+from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.lanes import (
     Lanes,
     Slots,
     absolute,
-    add,
+    add_to_ints,
     at_most,
+    compress,
+    count,
     digits,
     fma,
     fms,
@@ -17,12 +21,13 @@ from torchray_kernels.warp.lanes import (  # noqa: F401
     least,
     maximum,
     minimum,
-    mul,
+    permute,
     select,
-    sub,
+    slots,
 )
-from torchray_kernels.warp.memory import Memory, load_slots, word
-from torchray_kernels.warp.rays import Packet, Triple, inverse
+from torchray_kernels.warp.memory import Memory, load_slots, load_vec3, put_real, put_slots, put_word, real, word
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
+from torchray_kernels.warp.rays import Packet, Span, Triple, inverse
 
 WIDEN = 1.0 + layout.PADDING
 BACKWARDS = 28
@@ -43,84 +48,82 @@ def slopes_of(ray: Packet) -> Slopes:
 
 
 @wp.func
-def rays_in_box(slopes: Slopes, near: Lanes, far: Lanes, centre: wp.vec3, half: wp.vec3) -> int:
+def rays_in_box(slopes: Slopes, near: Lanes, far: Lanes, centre: wp.vec3, half: wp.vec3) -> Span:
     x = fms(slopes.step.x, centre[0], slopes.offset.x)
     y = fms(slopes.step.y, centre[1], slopes.offset.y)
     z = fms(slopes.step.z, centre[2], slopes.offset.z)
     pace = Triple(absolute(slopes.step.x), absolute(slopes.step.y), absolute(slopes.step.z))
     enter = maximum(maximum(fnma(pace.x, half[0], x), fnma(pace.y, half[1], y)), maximum(fnma(pace.z, half[2], z), near))
     leave = minimum(minimum(fma(pace.x, half[0], x), fma(pace.y, half[1], y)), minimum(fma(pace.z, half[2], z), far))
-    return at_most(enter, leave * WIDEN)
-
-
-@wp.struct
-class Beam:
-    """A box that holds every ray of a packet, and whose six faces move at a steady pace."""
-
-    low: wp.vec3
-    high: wp.vec3
-    low_step: wp.vec3
-    high_step: wp.vec3
-    # +HUGE where crossing the face is a way into a box, -HUGE where it is a way out.
-    low_role: wp.vec3
-    high_role: wp.vec3
-    order: int
-    flip: int
+    return Span(enter, leave, at_most(enter, leave * WIDEN))
 
 
 @wp.func
-def lowest(mask: int, a: Triple) -> wp.vec3:
-    top = layout.HUGE
-    return wp.vec3(least(select(mask, a.x, top)), least(select(mask, a.y, top)), least(select(mask, a.z, top)))
+def rays_in_slot(slopes: Slopes, near: Lanes, far: Lanes, nodes: Memory, slot: int) -> Span:
+    centre = load_vec3(nodes, slot + layout.NODE_CENTRE, layout.WIDTH)
+    return rays_in_box(slopes, near, far, centre, load_vec3(nodes, slot + layout.NODE_HALF, layout.WIDTH))
+
+
+# A beam is a box that holds every ray of a packet, and whose six faces move at a steady pace. Each face has
+# a start, a step, and a role: +HUGE if crossing it is a way into a box, -HUGE if it is a way out.
+FACE_WORDS = 3
+BEAM_ORDER = room.BEAM + 6 * FACE_WORDS
+BEAM_FLIP = BEAM_ORDER + 1
 
 
 @wp.func
-def highest(mask: int, a: Triple) -> wp.vec3:
-    end = -layout.HUGE
-    return wp.vec3(greatest(select(mask, a.x, end)), greatest(select(mask, a.y, end)), greatest(select(mask, a.z, end)))
+def put_face(scratch: Memory, at: int, start: float, pace: float, side: float) -> None:
+    step = 1.0 / wp.where(wp.abs(pace) < layout.TINY, layout.TINY, pace)
+    put_real(scratch, at, start)
+    put_real(scratch, at + 1, step)
+    put_real(scratch, at + 2, wp.copysign(layout.HUGE, side * step))
 
 
 @wp.func
-def beam_of(ray: Packet) -> Beam:
-    slowest = lowest(ray.mask, ray.direction)
-    fastest = highest(ray.mask, ray.direction)
-    low_step = wp.vec3()
-    high_step = wp.vec3()
-    low_role = wp.vec3()
-    high_role = wp.vec3()
-    octant = int(0)
-    for axis in range(3):
-        low_step[axis] = 1.0 / wp.where(wp.abs(slowest[axis]) < layout.TINY, layout.TINY, slowest[axis])
-        high_step[axis] = 1.0 / wp.where(wp.abs(fastest[axis]) < layout.TINY, layout.TINY, fastest[axis])
-        low_role[axis] = wp.copysign(layout.HUGE, -low_step[axis])
-        high_role[axis] = wp.copysign(layout.HUGE, high_step[axis])
-        octant |= wp.where(slowest[axis] + fastest[axis] < 0.0, 1 << axis, 0)
-    order = wp.where(octant < 4, octant, 7 - octant)
-    flip = wp.where(octant < 4, BACKWARDS, 0)
-    low = lowest(ray.mask, ray.origin)
-    return Beam(low, highest(ray.mask, ray.origin), low_step, high_step, low_role, high_role, order, flip)
-
-
-@wp.struct
-class Crossing:
-    enter: Slots
-    leave: Slots
+def put_faces(scratch: Memory, at: int, mask: int, origin: Lanes, direction: Lanes) -> int:
+    """The two faces across one axis. Returns 1 if the beam runs against it."""
+    slowest = least(select(mask, direction, layout.HUGE))
+    fastest = greatest(select(mask, direction, -layout.HUGE))
+    put_face(scratch, at, least(select(mask, origin, layout.HUGE)), slowest, -1.0)
+    put_face(scratch, at + FACE_WORDS, greatest(select(mask, origin, -layout.HUGE)), fastest, 1.0)
+    return wp.where(slowest + fastest < 0.0, 1, 0)
 
 
 @wp.func
-def beam_in_boxes(beam: Beam, near: float, far: float, nodes: Memory, node: int) -> Crossing:
-    enter = Slots(near)
-    leave = Slots(far)
-    for axis in range(3):
-        centre = load_slots(nodes, node + layout.NODE_CENTRE + layout.WIDTH * axis)
-        half = load_slots(nodes, node + layout.NODE_HALF + layout.WIDTH * axis)
-        low = (centre + half - beam.low[axis]) * beam.low_step[axis]
-        high = (centre - half - beam.high[axis]) * beam.high_step[axis]
-        enter = maximum(enter, maximum(minimum(low, beam.low_role[axis]), minimum(high, beam.high_role[axis])))
-        leave = minimum(leave, minimum(maximum(low, beam.low_role[axis]), maximum(high, beam.high_role[axis])))
-    return Crossing(enter, leave * WIDEN)
+def put_beam(scratch: Memory, ray: Packet) -> None:
+    x = put_faces(scratch, room.BEAM, ray.mask, ray.origin.x, ray.direction.x)
+    y = put_faces(scratch, room.BEAM + 2 * FACE_WORDS, ray.mask, ray.origin.y, ray.direction.y)
+    descends = put_faces(scratch, room.BEAM + 4 * FACE_WORDS, ray.mask, ray.origin.z, ray.direction.z)
+    put_word(scratch, BEAM_ORDER, (x | y << 1) ^ 3 * descends)
+    put_word(scratch, BEAM_FLIP, BACKWARDS * (1 - descends))
+
+
+@wp.func
+def line_start(link: int) -> int:
+    return (link & ~layout.TAG_MASK) << 2
 
 
 @wp.func
 def far_to_near(nodes: Memory, node: int, order: int, flip: int) -> Slots:
     return digits(word(nodes, node + layout.NODE_ORDER + order), flip)
+
+
+@wp.func
+def push_touched(call: Call, scratch: Memory, nodes: Memory, node: int, top: int) -> int:
+    """Push the slots of a node that the beam touches, the nearest last. Returns the new end of the stack."""
+    enter = slots(call.min_distance)
+    leave = slots(call.max_distance)
+    for axis in range(3):
+        centre = load_slots(nodes, node + layout.NODE_CENTRE + layout.WIDTH * axis)
+        half = load_slots(nodes, node + layout.NODE_HALF + layout.WIDTH * axis)
+        face = room.BEAM + 2 * FACE_WORDS * axis
+        low = (centre + half - real(scratch, face)) * real(scratch, face + 1)
+        high = (centre - half - real(scratch, face + FACE_WORDS)) * real(scratch, face + FACE_WORDS + 1)
+        low_role = real(scratch, face + 2)
+        high_role = real(scratch, face + FACE_WORDS + 2)
+        enter = maximum(enter, maximum(minimum(low, low_role), minimum(high, high_role)))
+        leave = minimum(leave, minimum(maximum(low, low_role), maximum(high, high_role)))
+    order = far_to_near(nodes, node, word(scratch, BEAM_ORDER), word(scratch, BEAM_FLIP))
+    touched = at_most(permute(fnma(leave, WIDEN, enter), order), 0.0)
+    put_slots(scratch, top, compress(add_to_ints(order, node), touched, word(scratch, room.SET_SLOTS + touched)))
+    return top + count(touched)

@@ -47,7 +47,7 @@ MAX_CHUNK = 4096
 # The queue is walked once it has this many rays or packets: enough to hide latency, and few enough to stay in cache.
 QUEUE_RAYS = 128
 QUEUE_PACKETS = 32
-QUEUED_FIELDS = 21
+QUEUED_FIELDS = 22
 # Each level leaves up to seven slots waiting, and a push writes eight words.
 STACK = (layout.WIDTH - 1) * layout.MAX_DEPTH + 2 * layout.WIDTH
 
@@ -71,11 +71,14 @@ BEST_RECORD = _reserve(ROW)  # as a float: a row of the geom table, or minus one
 BEST_TRIANGLE = _reserve(ROW)  # the leaf's link, shifted, and the slot in the low three bits
 WORLD_RAYS = _reserve(6 * ROW)
 NO_GEOM = 2.0**30
+BEAM = _reserve(2 * layout.LINE)
 # The queue: how many rays and packets it has, the packets by field, lists of rays, and a stack per ray.
-QUEUE_COUNTS = _reserve(2)
+PACKETS_QUEUED, NODES_WAITING, LEAVES_WAITING = (_reserve(1) for _ in range(3))
 QUEUED = _reserve(QUEUE_PACKETS * QUEUED_FIELDS * PACKET)
 AT_NODES = _reserve(QUEUE_RAYS + 2 * PACKET)
 AT_LEAVES = _reserve(QUEUE_RAYS + 2 * PACKET)
+NOTE_WORDS = 4 * layout.WIDTH
+NOTES = _reserve((QUEUE_RAYS + PACKET) * NOTE_WORDS)
 STACK_STRIDE = 2 * STACK + layout.LINE
 STACKS = _reserve((QUEUE_RAYS + PACKET) * STACK_STRIDE)
 # The rest grows with the moving geoms: their records, their nodes, then the packet's stack.

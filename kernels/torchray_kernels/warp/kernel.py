@@ -8,9 +8,10 @@ from torchray_kernels.warp.lanes import PACKET, lanes
 from torchray_kernels.warp.memory import Memory, flag, part, present, put_lanes, take_ticket
 from torchray_kernels.warp.packets import walk_geoms
 from torchray_kernels.warp.poses import Pose, load_pose, place_moving_geoms
+from torchray_kernels.warp.queue import put_triple
 from torchray_kernels.warp.rays import load_packet
 from torchray_kernels.warp.results import write_packet
-from torchray_kernels.warp.surfaces import drain, put_triple
+from torchray_kernels.warp.surfaces import drain
 
 wp.set_module_options({"enable_backward": False, "fuse_fp": False})
 

@@ -1,8 +1,7 @@
 """Vector arithmetic that compiles to single instructions, on any CPU, through clang's vector types.
 
 `Lanes` holds a value for each ray of a packet, and `Slots` one for each slot of a node. A mask is an
-int with a bit per element. Warp finds `add`, `sub`, `mul` and `div` by name: a module that uses the
-operators on vectors must import them.
+int with a bit per element.
 """
 
 from collections.abc import Iterator
@@ -17,6 +16,15 @@ PACKET = 16
 Lanes: Any = wp.types.vector(PACKET, wp.float32)
 Slots: Any = wp.types.vector(layout.WIDTH, wp.float32)
 
+# The triangle test depends on how each product is rounded, so products are fused here and nowhere else.
+_FUSED = """
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define FUSED(x, y, z) __builtin_elementwise_fma(x, y, z)
+#else
+#define FUSED(x, y, z) ((x) * (y) + (z))
+#endif
+"""
+
 
 def snippet(vector: Any, body: str) -> str:
     """C++ in which F, I and B are float, int and bool vectors of this width, and V is Warp's own type."""
@@ -26,8 +34,7 @@ def snippet(vector: Any, body: str) -> str:
         for scalar, name in (("float", "F"), ("int", "I"), ("bool", "B"))
     )
     bits = "unsigned short" if width == PACKET else "unsigned char"
-    # Contraction is off elsewhere, because the triangle test depends on how each product is rounded.
-    return f"\n#pragma clang fp contract(on)\n{types} typedef {bits} Bits; typedef wp::vec_t<{width}, float> V;\n{body}\n"
+    return f"{_FUSED}{types} typedef {bits} Bits; typedef wp::vec_t<{width}, float> V;\n{body}\n"
 
 
 def _overloads(expression: str, result: Any, arity: int) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
@@ -55,7 +62,7 @@ def _unary(expression: str, result: Any = None) -> Any:
     return unary
 
 
-def _binary(expression: str, result: Any = None) -> Any:
+def lanewise(expression: str, result: Any = None) -> Any:
     for code, returned, (first, second) in _overloads(expression, result, 2):
 
         @wp.func_native(code)
@@ -82,18 +89,14 @@ def _masked(expression: str) -> Any:
     return masked
 
 
-add = _binary("x + y")
-sub = _binary("x - y")
-mul = _binary("x * y")
-div = _binary("x / y")
-minimum = _binary("x < y ? x : y")
-maximum = _binary("x > y ? x : y")
-less = _binary("x < y", int)
-at_most = _binary("x <= y", int)
-equal = _binary("x == y", int)
-fma = _multiply_add("x * y + z")
-fms = _multiply_add("x * y - z")
-fnma = _multiply_add("z - x * y")
+minimum = lanewise("x < y ? x : y")
+maximum = lanewise("x > y ? x : y")
+less = lanewise("x < y", int)
+at_most = lanewise("x <= y", int)
+equal = lanewise("x == y", int)
+fma = _multiply_add("FUSED(x, y, z)")
+fms = _multiply_add("FUSED(x, y, -z)")
+fnma = _multiply_add("FUSED(-x, y, z)")
 select = _masked("__builtin_convertvector(__builtin_bit_cast(B, (Bits)mask), I) != 0 ? x : y")
 negate = _unary("-x")
 absolute = _unary("__builtin_elementwise_abs(x)")
@@ -136,6 +139,10 @@ def digits(word: int, flip: int) -> Slots:
     """The eight 4-bit digits of a word, as int bits; backwards if `flip` is 28."""
 
 
+@wp.func_native(snippet(Slots, "return __builtin_bit_cast(V, (F)a);"))
+def slots(a: float) -> Slots: ...
+
+
 @wp.func_native(snippet(Slots, "return __builtin_bit_cast(V, __builtin_bit_cast(I, a) + b);"))
 def add_to_ints(a: Slots, b: int) -> Slots: ...
 
@@ -150,6 +157,21 @@ return __builtin_bit_cast(V, __builtin_shufflevector(x, i));
 
 @wp.func_native(snippet(Slots, _PERMUTE))
 def permute(a: Slots, indices: Slots) -> Slots: ...
+
+
+_COMPRESS = f"""
+#ifdef __AVX512VL__
+F x = __builtin_bit_cast(F, a);
+return __builtin_bit_cast(V, __builtin_ia32_compresssf256_mask(x, x, (Bits)mask));
+#else
+I indices = ((I)set_slots >> I{{0,4,8,12,16,20,24,28}}) & 7;
+{_PERMUTE}
+#endif"""
+
+
+@wp.func_native(snippet(Slots, _COMPRESS))
+def compress(a: Slots, mask: int, set_slots: int) -> Slots:
+    """The masked elements first. `set_slots` lists them as digits, for CPUs that lack the instruction."""
 
 
 _PICK = """typedef float F8 __attribute__((ext_vector_type(8))); typedef int I8 __attribute__((ext_vector_type(8)));

@@ -3,31 +3,20 @@
 import warp as wp
 
 from torchray_kernels import layout
-from torchray_kernels.warp.lanes import (  # noqa: F401
+from torchray_kernels.warp.lanes import (
     Lanes,
     absolute,
-    add,
     at_most,
-    div,
     fma,
-    fnma,
     less,
     maximum,
     minimum,
-    mul,
     negate,
     root,
     select,
-    sub,
 )
-from torchray_kernels.warp.rays import Packet, Triple, dot, inverse
-
-
-@wp.struct
-class Span:
-    enter: Lanes
-    leave: Lanes
-    mask: int
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
+from torchray_kernels.warp.rays import Packet, Span, Triple, dot, inverse
 
 
 @wp.func

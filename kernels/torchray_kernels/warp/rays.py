@@ -4,24 +4,21 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import (  # noqa: F401
+from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
     absolute,
-    add,
     at_most,
-    div,
     fma,
     lanes,
     less,
     maximum,
     minimum,
-    mul,
     root,
     select,
-    sub,
 )
-from torchray_kernels.warp.memory import Memory, load_axis, load_strided, load_vec3, present
+from torchray_kernels.warp.memory import Memory, load_axis, load_strided, load_vec3, present, real
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.poses import Pose
 
 
@@ -39,6 +36,15 @@ class Packet:
     near: Lanes
     far: Lanes
     mask: int  # the rays that can hit anything
+
+
+@wp.struct
+class Span:
+    """Where each ray of the mask is inside something."""
+
+    enter: Lanes
+    leave: Lanes
+    mask: int
 
 
 @wp.func
@@ -124,7 +130,20 @@ def load_packet(call: Call, frame: Pose, env: int, ray: int, n: int) -> Packet:
 
 
 @wp.func
-def into_frame(packet: Packet, pose: Pose, far: Lanes, mask: int) -> Packet:
-    back = wp.transpose(pose.rotation)
-    origin = rotate(back, shift(packet.origin, -pose.position))
-    return Packet(origin, rotate(back, packet.direction), packet.near, far, mask)
+def onto_axis(a: Triple, records: Memory, column: int) -> Lanes:
+    return fma(a.x, real(records, column), fma(a.y, real(records, column + 3), a.z * real(records, column + 6)))
+
+
+@wp.func
+def unrotate(a: Triple, records: Memory, at: int) -> Triple:
+    return Triple(onto_axis(a, records, at), onto_axis(a, records, at + 1), onto_axis(a, records, at + 2))
+
+
+@wp.func
+def into_geom(packet: Packet, records: Memory, record: int, far: Lanes, mask: int) -> Packet:
+    """Reads the pose word by word: a wp.mat33 here would pass through the stack and stall."""
+    at = record + layout.GEOM_POSITION
+    o = packet.origin
+    offset = Triple(o.x - real(records, at), o.y - real(records, at + 1), o.z - real(records, at + 2))
+    origin = unrotate(offset, records, record + layout.GEOM_ROTATION)
+    return Packet(origin, unrotate(packet.direction, records, record + layout.GEOM_ROTATION), packet.near, far, mask)

@@ -4,6 +4,7 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp import call as room
+from torchray_kernels.warp.boxes import line_start
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import int_bits, less, select
 from torchray_kernels.warp.memory import (
@@ -21,7 +22,6 @@ from torchray_kernels.warp.memory import (
 )
 from torchray_kernels.warp.poses import record_pose
 from torchray_kernels.warp.primitives import primitive_normal
-from torchray_kernels.warp.surfaces import line_start
 
 
 @wp.func
@@ -37,24 +37,29 @@ def triangle_corner(lines: Memory, scratch: Memory, triangle: int, corner: int) 
 
 
 @wp.func
-def face_of(lines: Memory, triangle: int, faces_per_row: int) -> int:
+def face_of(lines: Memory, record: Memory, triangle: int, point: wp.vec3) -> int:
     link = triangle >> 3
-    if (link & layout.TAG_MASK) == layout.PATCH:
-        return word(lines, line_start(link) + layout.PATCH_FACE) + (triangle & 3) + (triangle >> 2 & 1) * faces_per_row
-    return word(lines, line_start(link) + layout.BLOCK_FACES + (triangle & 7))
+    if (link & layout.TAG_MASK) == layout.TRIANGLES:
+        stored = word(lines, line_start(link) + layout.BLOCK_FACES + (triangle & 7))
+        if stored < 0 or word(record, layout.GEOM_CELLS) == 0:
+            return stored
+    cell = wp.vec2i()
+    within = wp.vec2()
+    for axis in range(2):
+        cells = word(record, layout.GEOM_CELLS + axis)
+        across = (point[axis] / real(record, layout.GEOM_HALF + axis) + 1.0) * 0.5 * float(cells)
+        cell[axis] = wp.clamp(int(across), 0, cells - 1)
+        within[axis] = across - float(cell[axis])
+    return 2 * (cell[1] * word(record, layout.GEOM_CELLS) + cell[0]) + wp.where(within[1] > within[0], 1, 0)
 
 
 @wp.func
-def normal_of(lines: Memory, scratch: Memory, record: Memory, triangle: int, origin: wp.vec3, travel: wp.vec3) -> wp.vec3:
-    pose = record_pose(record, 0)
+def normal_of(lines: Memory, scratch: Memory, record: Memory, triangle: int, point: wp.vec3) -> wp.vec3:
     kind = word(record, layout.GEOM_KIND)
-    if kind == layout.SURFACE:
-        a = triangle_corner(lines, scratch, triangle, 0)
-        local = wp.cross(triangle_corner(lines, scratch, triangle, 1) - a, triangle_corner(lines, scratch, triangle, 2) - a)
-    else:
-        point = wp.transpose(pose.rotation) * (origin - pose.position + travel)
-        local = primitive_normal(kind, point, load_vec3(record, layout.GEOM_HALF, 1))
-    return pose.rotation * local
+    if kind != layout.SURFACE:
+        return primitive_normal(kind, point, load_vec3(record, layout.GEOM_HALF, 1))
+    a = triangle_corner(lines, scratch, triangle, 0)
+    return wp.cross(triangle_corner(lines, scratch, triangle, 1) - a, triangle_corner(lines, scratch, triangle, 2) - a)
 
 
 @wp.func
@@ -82,10 +87,12 @@ def describe(call: Call, scratch: Memory, ray: int, out: int) -> None:
         triangle = word(scratch, room.BEST_TRIANGLE + ray)
         travel = real(scratch, room.BEST_DISTANCE + ray) * direction
         body = word(record, layout.GEOM_BODY)
+        pose = record_pose(record, 0)
+        local = (origin - pose.position + travel) * pose.rotation
         if present(call.face_id) and word(record, layout.GEOM_KIND) == layout.SURFACE:
-            face = face_of(call.surfaces, triangle, word(record, layout.GEOM_FACES_PER_ROW))
+            face = face_of(call.surfaces, record, triangle, local)
         if present(call.normal):
-            normal = facing(normal_of(call.surfaces, scratch, record, triangle, origin, travel), direction)
+            normal = facing(pose.rotation * normal_of(call.surfaces, scratch, record, triangle, local), direction)
     if present(call.point):
         put_vec3(call.point, 3 * out, 1, origin + travel)
     if present(call.normal):

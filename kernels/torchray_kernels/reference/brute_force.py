@@ -1,0 +1,112 @@
+"""Poses the rays and geoms, and keeps each ray's nearest crossing."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchray_kernels import layout
+from torchray_kernels.query import Geometry, Hits, Poses, Rays
+from torchray_kernels.reference import contents, shapes
+
+# Bounds the memory of one batch of triangles.
+MAX_PAIRS = 2**21
+
+
+def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
+    origin, direction, near, far = _world_rays(rays)
+    shape = near.shape
+    best = torch.full_like(near, torch.inf).flatten()
+    normal = torch.zeros_like(origin).flatten(0, 1)
+    geom_id, body_id, face_id = (torch.full_like(best, -1, dtype=torch.int32) for _ in range(3))
+    static = contents.leaves(geometry.static, layout.NODE) >> layout.TAG_BITS if len(geometry.static) else None
+    moving = set(geometry.moving.tolist())
+    # In order of id, and replaced only by what is strictly nearer: ties go to the lower id.
+    for geom in sorted(moving.union([] if static is None else static.tolist())) if best.numel() else ():
+        record = geometry.geoms[geom]
+        rotation, position = _placed(record, poses if geom in moving else None, shape[0])
+        local_origin = ((origin - position[:, None]) @ rotation).flatten(0, 1)
+        local_direction = (direction @ rotation).flatten(0, 1)
+        slack = (layout.ROUNDING * position.abs().amax(-1)).repeat_interleave(shape[1])
+        for (t, outward), faces in _crossings(geometry, record, local_origin, local_direction, slack):
+            allowed = (t >= near.reshape(-1, 1)) & (t <= far.reshape(-1, 1))
+            if rays.cull_backfaces:
+                allowed &= (outward * local_direction[:, None]).sum(-1) < 0
+            t, which = t.where(allowed, torch.inf).min(1)
+            nearer = t < best
+            chosen = outward[torch.arange(len(t), device=t.device), which].reshape(*shape, 3) @ rotation.mT
+            best[nearer], normal[nearer] = t[nearer], chosen.flatten(0, 1)[nearer]
+            geom_id[nearer], body_id[nearer] = geom, record[layout.GEOM_BODY]
+            point = local_origin + t[:, None] * local_direction
+            face_id[nearer] = -1 if faces is None else _face_ids(record, faces[which[nearer]], point[nearer])
+
+    hit = best.isfinite().reshape(shape)
+    distance = best.reshape(shape).where(hit, rays.max_distance)
+    normal = torch.nn.functional.normalize(normal, dim=-1, eps=1e-300).reshape(*shape, 3)
+    normal = normal.where((normal * direction).sum(-1, keepdim=True) <= 0, -normal)
+    point = origin + distance[..., None] * direction
+    rows = slice(None) if rays.active is None else rays.active
+    for output, value in zip(hits, (distance, hit, point, normal, geom_id, body_id, face_id), strict=True):
+        if output is not None:
+            output[rows] = value.reshape(output.shape).to(output.dtype)[rows]
+
+
+def _rotation(pos: Tensor, quat: Tensor) -> Tensor:
+    """Rodrigues' formula; NaN for a bad pose."""
+    square = quat.double().square().sum(-1)
+    w, x, y, z = (quat.double() / square.sqrt()[..., None]).unbind(-1)
+    cross = torch.stack([0 * w, -z, y, z, 0 * w, -x, -y, x, 0 * w], -1).unflatten(-1, (3, 3))
+    rotation = torch.eye(3, device=quat.device) + 2 * w[..., None, None] * cross + 2 * cross @ cross
+    good = (pos.abs().sum(-1) <= layout.MAX_LENGTH) & (square > layout.TINY) & (square < layout.HUGE)
+    return rotation.where(good[..., None, None], torch.nan)
+
+
+def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Origins, unit directions and both limits. A bad ray is zero, with an empty range."""
+    origin, direction = rays.origins.double(), rays.directions.double()
+    near, far = (origin.new_full(origin.shape[:2], limit).float().double() for limit in (rays.min_distance, rays.max_distance))
+    near = near if rays.near is None else near.maximum(rays.near)
+    far = far if rays.far is None else far.minimum(rays.far)
+    if rays.frame_pos is not None and rays.frame_quat is not None:
+        turn = _rotation(rays.frame_pos, rays.frame_quat).mT
+        origin = (origin[:, None] @ turn + rays.frame_pos[:, :, None]).flatten(1, 2)
+        direction = (direction[:, None] @ turn).flatten(1, 2)
+        near, far = near.repeat(1, turn.shape[1]), far.repeat(1, turn.shape[1])
+    direction = direction / direction.norm(dim=-1, keepdim=True)
+    good = direction.isfinite().all(-1) & (origin.abs().sum(-1) <= layout.MAX_LENGTH)
+    return origin.where(good[..., None], 0), direction.where(good[..., None], 0), near, far.where(good, -1)
+
+
+def _placed(record: Tensor, poses: Poses | None, envs: int) -> tuple[Tensor, Tensor]:
+    reals = record.view(torch.float32).double()
+    rotation = reals[layout.GEOM_ROTATION :][:9].reshape(3, 3)
+    position = reals[layout.GEOM_POSITION :][:3]
+    if poses is None or poses.pos is None or poses.quat is None:
+        return rotation.expand(envs, 3, 3), position.expand(envs, 3)
+    body = int(record[layout.GEOM_BODY])
+    turn = _rotation(poses.pos[:, body], poses.quat[:, body])
+    return turn @ rotation, poses.pos[:, body] + turn @ position
+
+
+def _face_ids(record: Tensor, stored: Tensor, point: Tensor) -> Tensor:
+    cells = record[layout.GEOM_CELLS : layout.GEOM_END]
+    if not cells.any():
+        return stored
+    across = (point[:, :2] / record.view(torch.float32)[layout.GEOM_HALF :][:2] + 1) / 2 * cells
+    cell = across.floor().clamp(min=0).minimum(cells - 1)
+    x, y = (across - cell).unbind(1)
+    return (2 * (cell[:, 1] * cells[0] + cell[:, 0]) + (y > x)).int().where(stored >= 0, -1)
+
+
+def _crossings(
+    geometry: Geometry, record: Tensor, origin: Tensor, direction: Tensor, slack: Tensor
+) -> Iterator[tuple[shapes.Crossings, Tensor | None]]:
+    kind = int(record[layout.GEOM_KIND])
+    if kind != layout.SURFACE:
+        half = record.view(torch.float32).double()[layout.GEOM_HALF :][:3]
+        yield shapes.primitive(kind, origin, direction, half, slack), None
+        return
+    corners, faces = contents.triangles(geometry.surfaces, int(record[layout.GEOM_ROOT]))
+    batch = max(MAX_PAIRS // len(origin), 1)
+    for some_corners, some_faces in zip(corners.split(batch), faces.split(batch), strict=True):
+        yield shapes.triangles(origin, direction, some_corners), some_faces

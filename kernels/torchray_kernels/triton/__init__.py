@@ -1,0 +1,10 @@
+"""The CUDA kernel, in Triton.
+
+A program is one warp with a ray in each lane. The warp walks the trees over geoms as a packet, so that its
+branches are uniform (`packets`); inside a mesh or height field each lane goes its own way (`surfaces`).
+Vectors are tuples of three tensors, and a strided tensor is a tuple of its pointer and its strides.
+"""
+
+from torchray_kernels.triton.launch import INTERPRETED, trace
+
+__all__ = ["INTERPRETED", "trace"]

@@ -1,0 +1,90 @@
+"""Rays against one primitive, in the primitive's own frame. Each solid gives the span of the line inside it."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.vectors import Vector, absolute, choose, dot, inverse, minus, plus, scale, times
+
+Span: TypeAlias = tl.tuple  # where the line enters, where it leaves, and whether it does
+
+
+@triton.jit
+def overlap(a: Span, b: Span) -> Span:
+    enter, leave = tl.maximum(a[0], b[0]), tl.minimum(a[1], b[1])
+    return enter, leave, a[2] & b[2] & (enter <= leave)
+
+
+@triton.jit
+def slab(origin: tl.tensor, direction: tl.tensor, half: tl.tensor, slack: tl.tensor) -> Span:
+    step = inverse(direction)
+    reach = half + tl.where(tl.abs(direction) < layout.PADDING, slack + 4.0 * layout.ROUNDING * half, 0.0)
+    low, high = (-reach - origin) * step, (reach - origin) * step
+    return tl.minimum(low, high), tl.maximum(low, high), tl.full(low.shape, 1, tl.int1)
+
+
+@triton.jit
+def ball(origin: Vector, direction: Vector, radius: tl.tensor) -> Span:
+    """Solved from the line's closest approach, which does not cancel for a small ball far away."""
+    step = 1.0 / tl.maximum(dot(direction, direction), 1.0e-30)
+    middle = -dot(origin, direction) * step
+    closest = plus(origin, scale(direction, middle))
+    depth = radius * radius - dot(closest, closest)
+    half = tl.sqrt(tl.maximum(depth * step, 0.0))
+    return middle - half, middle + half, depth >= 0
+
+
+@triton.jit
+def tube(origin: Vector, direction: Vector, radius: tl.tensor) -> Span:
+    zero = tl.zeros_like(origin[2])
+    return ball((origin[0], origin[1], zero), (direction[0], direction[1], zero), radius)
+
+
+@triton.jit
+def ball_on_axis(origin: Vector, direction: Vector, half: Vector, distance: tl.tensor) -> Span:
+    """The capsule's inscribed ball that is nearest to where the ray is at this distance."""
+    reach = half[2] - half[0]
+    centre = tl.minimum(tl.maximum(origin[2] + distance * direction[2], -reach), reach)
+    return ball((origin[0], origin[1], origin[2] - centre), direction, half[0])
+
+
+@triton.jit
+def primitive_span(kind: tl.tensor, origin: Vector, direction: Vector, half: Vector, slack: tl.tensor) -> Span:
+    if kind == layout.BOX:
+        across = overlap(slab(origin[0], direction[0], half[0], slack), slab(origin[1], direction[1], half[1], slack))
+        enter, leave, met = overlap(across, slab(origin[2], direction[2], half[2], slack))
+    elif kind == layout.PLANE:
+        enter = -origin[2] / direction[2]
+        leave = enter
+        met = direction[2] < 0
+        for axis in tl.static_range(2):
+            met &= tl.abs(origin[axis] + enter * direction[axis]) <= half[axis] * (1.0 + 4.0 * layout.ROUNDING) + slack
+    elif kind == layout.ELLIPSOID:
+        squeeze = 1.0 / half[0], 1.0 / half[1], 1.0 / half[2]
+        enter, leave, met = ball(times(origin, squeeze), times(direction, squeeze), 1.0)
+    elif kind == layout.CAPSULE:
+        side = tube(origin, direction, half[0])
+        front = ball_on_axis(origin, direction, half, side[0])
+        enter, leave, met = front[0], ball_on_axis(origin, direction, half, side[1])[1], side[2] & front[2]
+    else:
+        enter, leave, met = overlap(tube(origin, direction, half[0]), slab(origin[2], direction[2], half[2], slack))
+    return enter, leave, met
+
+
+@triton.jit
+def primitive_normal(kind: tl.tensor, point: Vector, half: Vector) -> Vector:
+    """At a point on the surface; of any length and either sign. Here each lane has a kind of its own."""
+    zero = tl.zeros_like(point[0])
+    gap = absolute(minus(half, absolute(point)))
+    is_box = kind == layout.BOX
+    along_x = is_box & (gap[0] <= tl.minimum(gap[1], gap[2]))
+    along_y = is_box & ~along_x & (gap[1] <= gap[2])
+    normal = along_x.to(tl.float32), along_y.to(tl.float32), (~along_x & ~along_y).to(tl.float32)
+    stretched = point[0] / half[0] / half[0], point[1] / half[1] / half[1], point[2] / half[2] / half[2]
+    normal = choose(kind == layout.ELLIPSOID, stretched, normal)
+    on_axis = tl.minimum(tl.maximum(point[2], half[0] - half[2]), half[2] - half[0])
+    normal = choose(kind == layout.CAPSULE, (point[0], point[1], point[2] - on_axis), normal)
+    radial = point[0], point[1], zero
+    return choose((kind == layout.CYLINDER) & (tl.abs(half[0] - tl.sqrt(dot(radial, radial))) < gap[2]), radial, normal)

@@ -1,0 +1,1 @@
+"""What `torchray demo` runs, and the robot that the benchmarks use when they are given none."""
