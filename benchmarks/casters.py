@@ -25,15 +25,6 @@ class Caster(NamedTuple):
     distance: Callable[[], np.ndarray]  # [envs, rays] from the last step, inf on a miss
 
 
-def _kinematics(w: Workload) -> list[mujoco.MjData]:
-    datas = [mujoco.MjData(w.model) for _ in w.qpos]
-    for data, qpos in zip(datas, w.qpos, strict=True):
-        data.qpos[:] = qpos
-        mujoco.mj_kinematics(w.model, data)
-        mujoco.mj_comPos(w.model, data)
-    return datas
-
-
 def _seen(w: Workload) -> np.ndarray:
     own = w.model.body(w.sensor.body).id
     return np.flatnonzero(np.isin(w.model.geom_group, w.sensor.groups) & (w.model.geom_bodyid != own))
@@ -112,7 +103,7 @@ def with_multiray(w: Workload, device: str) -> Caster:
     if device != "cpu" or np.ptp(w.sensor.origins, axis=0).any():
         raise Unsuited("it casts from one point, on the CPU")
     envs, rays, _ = w.origins.shape
-    datas, own = _kinematics(w), w.model.body(w.sensor.body).id
+    datas, own = [w.kinematics(env) for env in range(envs)], w.model.body(w.sensor.body).id
     groups = np.isin(np.arange(6), w.sensor.groups).astype(np.uint8)
     origins, directions = w.origins[:, 0].astype(float), w.directions.reshape(envs, -1).astype(float)
     distance, geom = np.empty((envs, rays)), np.empty((envs, rays), np.int32)
@@ -133,7 +124,7 @@ def with_embree(w: Workload, device: str) -> Caster:
         raise Unsuited("embreex takes static meshes only, on the CPU")
     from embreex import mesh_construction, rtcore_scene
 
-    scene, data = rtcore_scene.EmbreeScene(), _kinematics(w)[0]
+    scene, data = rtcore_scene.EmbreeScene(), w.kinematics(0)
     for geom in seen:
         mesh = model.geom_dataid[geom]
         vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]

@@ -66,6 +66,16 @@ def cast(kernel, scene, origins, directions, state=None, *, max_distance=100.0, 
     return {name: hits[name].numpy()[0 if state is None else slice(None)] for name in OUTPUTS}
 
 
+def run(module, state):
+    """The outputs alone, on the CPU; the state is left as it is."""
+    return module(state.clone().to(module.device)).select(*module.out_keys).cpu()
+
+
+def on_carrier(world=""):
+    """A scene whose body 1, "carrier", is free and has no geoms."""
+    return scene_of(free_body("carrier") + world)
+
+
 def mj_rays(model, data, origins, directions, *, min_distance=0.0, max_distance=100.0, groups=None, exclude=-1):
     """Distance (`max_distance` on a miss), geom id and normal facing the ray, from mj_ray."""
     origins, directions = np.broadcast_arrays(np.asarray(origins, float), np.asarray(directions, float))

@@ -37,6 +37,17 @@ def positive(name: str, value: Any, *, most: float = math.inf) -> float:
     return float(value)
 
 
+def probability(name: str, value: Any) -> float:
+    return number(name, value, least=0, most=1)
+
+
+def fill(value: Any) -> float | None:
+    """NaN and infinity are allowed."""
+    if value is not None and not isinstance(value, int | float):
+        raise TorchrayError(f"fill must be a number, such as 0.0 or float('nan'); got {value!r}")
+    return None if value is None else float(value)
+
+
 def _bounds(least: float, most: float) -> str:
     if most == math.inf:
         return "" if least == -math.inf else f" of at least {least:g}"

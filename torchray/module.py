@@ -22,10 +22,10 @@ class DeviceModule(torch.nn.Module):
     def device(self) -> torch.device:
         return self._anchor.device
 
-    def _keep(self, name: str, tensor: Tensor) -> None:
-        """Store state that is updated in place. Learners collect under `inference_mode` and reset outside it."""
+    def _own(self, tensor: Tensor) -> Tensor:
+        """A copy on this device that can be updated in place: learners collect in `inference_mode` and reset outside."""
         with torch.inference_mode(False):
-            setattr(self, name, tensor.to(self.device, copy=True))
+            return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self._anchor).device
@@ -38,7 +38,19 @@ class DeviceModule(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         for name, value in self._tensors().items():
             if value.is_inference():
-                self._keep(name, value)
+                setattr(self, name, self._own(value))
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+def by_row(rows: Tensor, like: Tensor) -> Tensor:
+    """A value per environment, shaped to broadcast against `like`."""
+    return rows.reshape(rows.shape[0], *[1] * (like.dim() - 1))
+
+
+def update_rows(held: Tensor, rows: Tensor, fresh: Tensor) -> Tensor:
+    """Take `fresh` into the masked rows of `held`. The result is a tensor of its own, with those rows' gradients."""
+    merged = torch.where(by_row(rows, held), fresh, held)
+    held.copy_(merged.detach())
+    return merged

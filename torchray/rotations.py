@@ -28,3 +28,29 @@ def conjugate(quat: Tensor) -> Tensor:
 
 def matrix(quat: Tensor) -> Tensor:
     return rotate(quat[..., None, :], torch.eye(3, dtype=quat.dtype, device=quat.device)).mT
+
+
+def from_rpy(angles: Tensor) -> Tensor:
+    """Roll about x, then pitch about the fixed y, then yaw about the fixed z."""
+    (cr, cp, cy), (sr, sp, sy) = (angles / 2).cos().unbind(-1), (angles / 2).sin().unbind(-1)
+    return torch.stack(
+        [cr * cp * cy + sr * sp * sy, sr * cp * cy - cr * sp * sy, cr * sp * cy + sr * cp * sy, cr * cp * sy - sr * sp * cy], -1
+    )
+
+
+def heading(quat: Tensor) -> Tensor:
+    """The turn about the vertical that gives the x axis its direction; with x upright, the y axis decides."""
+    w, x, y, z = quat.unbind(-1)
+    cos, sin = w * w + x * x - y * y - z * z, 2 * (w * z + x * y)
+    upright = cos * cos + sin * sin < 1e-8
+    cos, sin = torch.where(upright, w * w - x * x + y * y - z * z, cos), torch.where(upright, 2 * (w * z - x * y), sin)
+    half, zero = torch.atan2(sin, cos) / 2, torch.zeros_like(w)
+    return torch.stack([half.cos(), zero, zero, half.sin()], -1)
+
+
+def slerp(start: Tensor, end: Tensor, fraction: Tensor) -> Tensor:
+    """Along the shorter arc, at a steady rate."""
+    cosine = (start * end).sum(-1, keepdim=True)
+    end = torch.where(cosine < 0, -end, end)
+    angle = cosine.abs().clamp(max=1 - 1e-6).acos()
+    return normalise(((1 - fraction) * angle).sin() * start + (fraction * angle).sin() * end)

@@ -65,3 +65,10 @@ def rounded_box(half: tuple[float, ...], detail: int) -> tuple[Array, Array]:
     lower = np.stack([grid[:-2], grid[1:-1], turned[1:-1]], -1)
     upper = np.stack([grid[1:-1], turned[2:], turned[1:-1]], -1)
     return points / np.linalg.norm(points, 4, axis=1, keepdims=True) * half, np.concatenate([lower, upper]).reshape(-1, 3)
+
+
+def trot(time: float) -> Array:
+    """Joint targets that swing diagonal pairs of legs."""
+    phase = 2 * np.pi * (2.5 * time + np.array([0, 0.5, 0.5, 0]))
+    lift = np.maximum(np.sin(phase), 0)
+    return np.stack([0 * phase, 0.15 * np.cos(phase) + 0.3 * lift, -0.6 * lift], 1).ravel()

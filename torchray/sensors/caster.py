@@ -1,18 +1,30 @@
 """The part of every sensor that holds its scene and calls the op."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchray import checks, ops
 from torchray.errors import TorchrayError
-from torchray.module import DeviceModule
+from torchray.module import DeviceModule, update_rows
+from torchray.sensors import gradients
+from torchray.sensors.rays import Rays
+from torchray_kernels.query import Poses
 from torchray.scene.scene import Scene, require_scene
 from torchray.sensors.keyed import Tensors
 
 POSE_KEYS = ("body_pos", "body_quat")
+
+
+class Held(NamedTuple):
+    results: Tensors
+    due: Tensor
+
+
+def _detached(tensor: Any) -> Any:
+    return None if tensor is None else tensor.detach()
 
 
 class Caster(DeviceModule):
@@ -27,12 +39,13 @@ class Caster(DeviceModule):
         self.cull_backfaces = bool(cull_backfaces)
         self.kernel = checks.choice("kernel", kernel, ops.KERNELS)
         self.num_bodies = len(scene.body_names)
+        self.body_moves = self._own(torch.from_numpy(~scene._description.body_static))
         self.geometry = tuple(scene.geometry(self.device))
         self.needs_poses = len(self.geometry[-1]) > 0
 
-    def poses(self, inputs: Tensors) -> tuple[Tensor | None, Tensor | None]:
+    def poses(self, inputs: Tensors) -> Poses:
         if "body_pos" not in inputs:
-            return None, None
+            return Poses()
         for name, width in zip(POSE_KEYS, (3, 4), strict=True):
             tensor = inputs[name]
             if tensor.dim() != 3 or tensor.shape[1] != self.num_bodies or tensor.shape[2] != width:
@@ -44,31 +57,25 @@ class Caster(DeviceModule):
                 raise TorchrayError(f"{name} must be torch.float32; got {tensor.dtype}. Convert it with .float()")
             if tensor.device != self.device:
                 raise TorchrayError(f"{name} is on {tensor.device} and the module on {self.device}; move one with .to()")
-        return inputs["body_pos"], inputs["body_quat"]
+        return Poses(inputs["body_pos"], inputs["body_quat"])
 
-    def cast(
-        self,
-        outputs: Sequence[str],
-        poses: tuple[Tensor | None, Tensor | None],
-        origins: Tensor,
-        directions: Tensor,
-        frames: tuple[Tensor | None, Tensor | None] = (None, None),
-    ) -> Tensors:
-        results = torch.ops.torchray.cast.default(
-            *self.geometry,
-            *poses,
-            origins,
-            directions,
-            self.min_distance,
-            self.max_distance,
-            " ".join(outputs),
-            self.cull_backfaces,
-            *frames,
-            None,
-            None,
-            self.kernel,
-        )
-        return dict(zip(outputs, results, strict=True))
+    def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
+        """With `into`, only its due rows are traced, and the results may be its own tensors."""
+        if not gradients.wanted(*poses, *rays.differentiable()):
+            return self._trace(outputs, poses, rays, into)
+        needed = list(dict.fromkeys([*outputs, *gradients.NEEDS]))
+        hits = self._trace(needed, Poses(*map(_detached, poses)), Rays(*map(_detached, rays)), None)
+        hits = gradients.attach(hits, *rays.in_world(), poses, self.body_moves)
+        return {name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name]) for name in outputs}
+
+    def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
+        origins, directions, *optional = rays
+        limits = self.min_distance, self.max_distance
+        query = *self.geometry, *poses, origins, directions, *limits, " ".join(outputs), self.cull_backfaces, *optional
+        if into is None:
+            return dict(zip(outputs, torch.ops.torchray.cast.default(*query, self.kernel), strict=True))
+        torch.ops.torchray.cast_into.default([into.results[name] for name in outputs], into.due, *query, self.kernel)
+        return into.results
 
     def extra_repr(self) -> str:
         return f"{self.scene}, {self.min_distance:g} to {self.max_distance:g} m"

@@ -7,6 +7,7 @@ from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.sensors.caster import POSE_KEYS, Caster
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
+from torchray.sensors.rays import Rays
 
 RAY_KEYS = ("origins", "directions")
 
@@ -34,7 +35,10 @@ class RayCast(KeyedModule):
         self._declare(RAY_KEYS + POSE_KEYS * self.caster.needs_poses, checks.choices("outputs", outputs, ops.OUTPUTS), keys)
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
+        return self.caster.cast(self._writes, self.caster.poses(inputs), self._rays(inputs))
+
+    def _rays(self, inputs: Tensors) -> Rays:
         for name in RAY_KEYS:
             if inputs[name].dim() != 3:
                 raise TorchrayError(f"{name} must have the shape [envs, rays, 3]; got {list(inputs[name].shape)}")
-        return self.caster.cast(self._writes, self.caster.poses(inputs), inputs["origins"], inputs["directions"])
+        return Rays(inputs["origins"], inputs["directions"])

@@ -1,0 +1,102 @@
+"""What needs a process of its own: imports, other compile targets, and the command line."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from torchray.cli import main
+
+ROOT = Path(__file__).parent.parent
+CAST = """
+import torch, torchray
+from tensordict import TensorDict
+scene = torchray.Scene.from_arrays([torchray.HeightField(torch.zeros(3, 3), half_size=(1, 1))], pos=[(0, 0, -2)])
+def distance(rays=1, **options):
+    state = TensorDict(origins=torch.zeros(1, rays, 3), directions=-torch.eye(3)[2].expand(1, rays, 3), batch_size=[1])
+    return torchray.RayCast(scene, max_distance=9, **options)(state)["distance"][0, 0].item()
+"""
+
+
+def python(*arguments, **environment):
+    kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = kept | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *sys.path])} | environment
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+def test_importing_and_casting_print_nothing_and_a_fork_can_cast():
+    script = """
+import os, sys
+assert not {"warp", "mujoco"} & set(sys.modules)
+torch.set_num_threads(2)
+assert distance(5000) == 2
+if hasattr(os, "fork"):
+    if not os.fork():
+        os._exit(int(distance(5000) != 2))
+    assert os.wait()[1] == 0
+"""
+    done = python("-W", "ignore:This process:DeprecationWarning", "-c", CAST + script)
+    assert done.stdout + done.stderr == ""
+
+
+def test_the_triton_path_needs_neither_warp_nor_mujoco():
+    pytest.importorskip("triton", reason="Triton is not installed on this platform")
+    blocked = "import sys; sys.modules['warp'] = sys.modules['mujoco'] = None"
+    assert python("-c", blocked + CAST + "print(distance(kernel='triton'))", TRITON_INTERPRET="1").stdout == "2.0\n"
+
+
+@pytest.mark.parametrize("option", ["--cpu-flags=-march=x86-64-v3", "--cpu-flags=", "--bounds-checks"], ids=["avx2", "sse2", "debug"])
+def test_the_cpu_kernel_is_right_when_built_another_way(option):
+    if "x86-64" in option and platform.machine() not in ("x86_64", "AMD64"):
+        pytest.skip("AVX2 needs an x86 processor")
+    files = [f"tests/test_{name}.py" for name in ("geometry_cases", "random_scenes", "build", "ops")]
+    chosen = "(warp and not opcheck) or threads or (large_scenes and cpu-10)"
+    assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
+
+
+def test_triton_compiles_for_ampere_and_hopper_without_spills():
+    pytest.importorskip("triton", reason="Triton is not installed on this platform")
+    kernels = json.loads(python("-m", "tests.compile_triton", "80", "90").stdout)
+    assert len(kernels) == 8
+    for name, usage in kernels.items():
+        assert (usage["stack"], usage["local"], usage["shared"]) == (0, 0, 0), name
+        assert usage["wide_loads"] or "place" in name
+
+
+@pytest.mark.parametrize("robot", ["built-in", "g1"])
+def test_the_demo_reports_its_rate_and_draws_the_terrain(robot, request, tmp_path, capsys):
+    own = ["--model", request.getfixturevalue("g1"), "--body", "torso_link"] if robot == "g1" else []
+    assert main(["demo", "--envs", "3", "--steps", "5", "--output", str(tmp_path / "depth.png"), *own]) == 0
+    assert "million rays a second" in capsys.readouterr().out
+    lanes = np.array_split(np.array(Image.open(tmp_path / "depth.png").convert("L"), float), 3, axis=1)
+    assert all(len(np.unique(lane)) > 30 for lane in lanes)
+    assert abs(lanes[0][:, :280] - lanes[1][:, :280]).mean() > 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "absent.xml", "--body", "a"], "no model file 'absent.xml'"),
+        (["--body", "trunc"], "nearest are 'trunk'"),
+        (["--output", "absent/depth.png"], "folder that exists"),
+    ],
+)
+def test_the_demo_explains_bad_arguments(arguments, message, capsys):
+    assert main(["demo", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_benchmark_checks_what_it_times(tmp_path):
+    from benchmarks import compare
+
+    assert compare.main(["--workloads", "height_scan", "--envs", "2", "--rounds", "1", "--alone", "--json", str(tmp_path / "r")]) == 0
+    assert json.loads((tmp_path / "r").read_text())["workloads"]["height_scan"]["agreement"] == {"torchray": 1.0}
+    assert compare.agreement(np.array([1.0, 1.0, np.inf, np.inf]), np.array([1.0, 1.002, np.inf, 3.0])) == 0.5

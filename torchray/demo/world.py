@@ -1,0 +1,75 @@
+"""A robot in a batch of MuJoCo simulations, on three lanes of terrain: stairs, a height field and a mesh."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from torchray.checks import Array
+from torchray.demo.robot import rounded_box
+
+GEOM = mujoco.mjtGeom
+LANES = ("stairs", "height field", "mesh")
+LANE_WIDTH = 4.0
+# How far ahead of the robots the terrain starts.
+RUN_UP = 0.7
+
+
+def add_terrain(spec: Any, rng: np.random.Generator) -> None:
+    world = spec.worldbody
+    if not any(geom.type == GEOM.mjGEOM_PLANE for geom in world.geoms):
+        world.add_geom(type=GEOM.mjGEOM_PLANE, size=[0, 0, 1])
+    for step in range(8):
+        top = 0.06 * (step + 1)
+        world.add_geom(type=GEOM.mjGEOM_BOX, size=[0.15, 1.2, top / 2], pos=[RUN_UP + 0.15 + 0.3 * step, 0, top / 2])
+    x, y = np.meshgrid(np.linspace(0, 3, 31), np.linspace(0, 3, 31))
+    hills = np.minimum(x, 1) * (1.2 + np.sin(4 * x) * np.cos(5 * y)) + rng.uniform(0, 0.1, x.shape)
+    spec.add_hfield(name="torchray_hills", nrow=31, ncol=31, size=[1.5, 1.5, 0.3, 0.1], userdata=hills.ravel())
+    world.add_geom(type=GEOM.mjGEOM_HFIELD, hfieldname="torchray_hills", pos=[RUN_UP + 1.5, LANE_WIDTH, 0.001])
+    vertices, faces = rounded_box((0.22, 0.16, 0.12), 12)
+    spec.add_mesh(name="torchray_rock", uservert=vertices.ravel(), userface=faces.ravel())
+    for ahead, aside in rng.uniform([0.3, -1.2], [2.5, 1.2], (14, 2)):
+        pos = [RUN_UP + ahead, 2 * LANE_WIDTH + aside, 0.02]
+        world.add_geom(type=GEOM.mjGEOM_MESH, meshname="torchray_rock", pos=pos, quat=rng.normal(size=4))
+
+
+class Simulations:
+    """Steps one MjData per environment, and restarts those whose body has fallen."""
+
+    CONTROL_PERIOD = 0.02
+
+    def __init__(self, model: Any, body: int, envs: int, rng: np.random.Generator) -> None:
+        self.model, self.body, self.rng = model, body, rng
+        self.datas = [mujoco.MjData(model) for _ in range(envs)]
+        root = model.body_rootid[body]
+        floats = model.body_jntnum[root] and model.jnt_type[model.body_jntadr[root]] == mujoco.mjtJoint.mjJNT_FREE
+        self.root_qpos = model.jnt_qposadr[model.body_jntadr[root]] if floats else None
+        for env in range(envs):
+            self._restart(env)
+        self.start_height = self.datas[0].xpos[body, 2]
+        self.restarted = np.ones(envs, bool)
+
+    def _restart(self, env: int) -> None:
+        data = self.datas[env]
+        mujoco.mj_resetData(self.model, data)
+        if self.root_qpos is not None:
+            place = self.rng.uniform([-0.1, -0.5], [0.2, 0.5]) + np.array([0, LANE_WIDTH * (env % len(LANES))])
+            data.qpos[self.root_qpos : self.root_qpos + 2] = place
+        mujoco.mj_kinematics(self.model, data)
+
+    def step(self, controls: Array) -> None:
+        for env, data in enumerate(self.datas):
+            data.ctrl[:] = controls[env]
+            mujoco.mj_step(self.model, data, max(round(self.CONTROL_PERIOD / self.model.opt.timestep), 1))
+            # mj_step leaves the poses of the step before.
+            mujoco.mj_kinematics(self.model, data)
+            self.restarted[env] = self.root_qpos is not None and data.xpos[self.body, 2] < 0.6 * self.start_height
+            if self.restarted[env]:
+                self._restart(env)
+
+    def state(self) -> TensorDict:
+        pos, quat = (np.array([getattr(data, name) for data in self.datas], np.float32) for name in ("xpos", "xquat"))
+        tensors = {"body_pos": torch.from_numpy(pos), "body_quat": torch.from_numpy(quat), "reset": torch.tensor(self.restarted)}
+        return TensorDict(tensors, batch_size=[len(self.datas)])

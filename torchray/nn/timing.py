@@ -1,0 +1,102 @@
+"""Stages that look back in time. They count the sensor's frames, which are steps if its period is 1."""
+
+import torch
+from torch import Tensor
+
+from torchray import checks
+from torchray.module import update_rows
+from torchray.nn.clock import Tick
+from torchray.nn.stage import Hold, Reading, Timed, check_frame, draw_whole, whole_range
+
+
+class _Ring(Timed):
+    """Each row's recent frames. A reset clears nothing: no row reads further back than its episode goes."""
+
+    def __init__(self, frames: int, stride: int, delay: tuple[int, int], redraw: float) -> None:
+        super().__init__()
+        self.frames, self.stride, self.delay, self.redraw = frames, stride, delay, redraw
+        self._length = delay[1] + (frames - 1) * stride + 1
+
+    def allocate(self, envs: int, example: Reading) -> None:
+        # Rows that are not due write to a spare slot, which keeps the write unconditional and in place.
+        slots = self._length + 1
+        self.values, self.masks = (self._own(part.new_zeros(envs * slots, *part.shape[1:])) for part in example[:2])
+        self.starts = self._own(torch.arange(envs) * slots)
+        self.ages = self._own(torch.arange(self.frames).flip(0) * self.stride)
+        self.delays = self._own(torch.full((envs,), self.delay[0]))
+
+    def look_back(self, reading: Reading, tick: Tick) -> tuple[Tensor, Tensor]:
+        """Values and masks [envs, frames, ...], oldest first."""
+        value, valid, _ = reading
+        check_frame(self, value, self.values)
+        delays = self.delays
+        if self.delay[0] < self.delay[1]:
+            rows = tick.reset
+            if self.redraw:
+                rows = rows | tick.advance & (torch.rand(delays.shape, device=self.device) < self.redraw)
+            delays = update_rows(delays, rows, draw_whole(self.delay, delays.shape, self.device))
+        newest = self.starts + torch.where(tick.due, tick.frame % self._length, self._length)
+        self.values.index_copy_(0, newest, value.detach().to(self.values.dtype))
+        self.masks.index_copy_(0, newest, valid)
+        wanted = (tick.frame[:, None] - delays[:, None] - self.ages).clamp(min=0)
+        slots = (self.starts[:, None] + wanted % self._length).flatten()
+        values, masks = (store.index_select(0, slots).unflatten(0, (-1, self.frames)) for store in (self.values, self.masks))
+        if value.requires_grad:
+            current = (wanted == tick.frame[:, None]) & tick.due[:, None]
+            values = torch.where(current.reshape(*current.shape, *[1] * (value.dim() - 1)), value[:, None], values)
+        return values, masks
+
+
+class History(_Ring):
+    """Stacks `frames` frames, oldest first, of ages delay + (frames - 1) * stride, ..., delay + stride, delay.
+
+    Images [envs, C, H, W] become [envs, frames * C, H, W]; anything else becomes [envs, frames, ...].
+    The first frame after a reset fills it. A `delay` of (low, high) is drawn per environment at reset.
+    """
+
+    def __init__(self, frames: int, *, stride: int = 1, delay: int | tuple[int, int] = 0) -> None:
+        frames, stride = checks.whole("frames", frames, least=1), checks.whole("stride", stride, least=1)
+        super().__init__(frames, stride, whole_range("delay", delay), 0.0)
+
+    @staticmethod
+    def arrange(stacked: Tensor) -> Tensor:
+        return stacked.flatten(1, 2) if stacked.dim() == 5 else stacked
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        values, masks = self.look_back(reading, tick)
+        return Reading(self.arrange(values), self.arrange(masks), reading.miss)
+
+
+class Latency(_Ring):
+    """Gives the frame from `delay` frames ago.
+
+    A `delay` of (low, high) is drawn per environment at reset, and again with probability `redraw` at each frame.
+    """
+
+    simulated = True
+
+    def __init__(self, delay: int | tuple[int, int], *, redraw: float = 0.0) -> None:
+        super().__init__(1, 1, whole_range("delay", delay), checks.probability("redraw", redraw))
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        values, masks = self.look_back(reading, tick)
+        return Reading(values[:, 0], masks[:, 0], reading.miss)
+
+
+class Freeze(Hold):
+    """At each frame a running sensor freezes with this probability, and repeats its last frame `frames` times."""
+
+    def __init__(self, probability: float, *, frames: int | tuple[int, int]) -> None:
+        super().__init__()
+        self.probability = checks.probability("probability", probability)
+        self.frames = whole_range("frames", frames, least=1)
+
+    def allocate(self, envs: int, example: Reading) -> None:
+        super().allocate(envs, example)
+        self.left = self._own(torch.zeros(envs, dtype=torch.int64))  # frozen frames, counting the current one
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        freezes = torch.rand(self.left.shape, device=self.device) < self.probability
+        drawn = draw_whole(self.frames, self.left.shape, self.device) * freezes
+        left = torch.where(self.left > 1, self.left - 1, drawn) * ~tick.reset
+        return self.keep(reading, tick.due & (update_rows(self.left, tick.advance, left) == 0))

@@ -1,0 +1,73 @@
+"""A LiDAR's table of angles."""
+
+from typing import Any
+
+import numpy as np
+
+from torchray import checks
+from torchray.checks import Array
+from torchray.errors import TorchrayError
+
+
+class Beams:
+    """Angles in radians that broadcast to [rings, columns], or to [frames, rings, columns] for a scan that moves on.
+
+    Azimuth runs anticlockwise from +x, and elevation upward. `origins` [rings, columns, 3] start each beam off
+    centre. `firing` [rings, columns] numbers the moments of a sweep from 0; by default each column is one.
+    """
+
+    def __init__(self, azimuth: Any, elevation: Any, *, origins: Any = None, firing: Any = None) -> None:
+        angles = [
+            checks.array(name, values, ("frames", "rings", "columns")[max(3 - np.ndim(values), 0) :])
+            for name, values in (("azimuth", azimuth), ("elevation", elevation))
+        ]
+        try:
+            shape = np.broadcast_shapes((1, 1, 1), *(values.shape for values in angles))
+        except ValueError:
+            raise TorchrayError(
+                f"azimuth {list(angles[0].shape)} and elevation {list(angles[1].shape)} do not broadcast; "
+                "give one pair per beam, or elevation[:, None] for rings"
+            ) from None
+        if 0 in shape:
+            raise TorchrayError("a pattern needs at least one beam")
+        steepest = np.abs(angles[1]).max()
+        if steepest > np.pi / 2 + 1e-6:
+            raise TorchrayError(f"an elevation of {steepest:g} is past the vertical; angles are radians, so convert degrees")
+        self.azimuth, self.elevation = (np.broadcast_to(values, shape) for values in angles)
+        self.origins = None if origins is None else checks.array("origins", origins, (*shape[1:], 3))
+        self.firing = np.broadcast_to(np.arange(shape[2]), shape[1:])
+        if firing is not None:
+            self.firing = checks.array("firing", firing, shape[1:], integer=True)
+            checks.whole("the first firing", int(self.firing.min()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Frames, rings, columns."""
+        return tuple(self.azimuth.shape)
+
+    @property
+    def directions(self) -> Array:
+        level = np.cos(self.elevation)
+        return np.stack([level * np.cos(self.azimuth), level * np.sin(self.azimuth), np.sin(self.elevation)], -1)
+
+    def __repr__(self) -> str:
+        return "Beams(frames={}, rings={}, columns={})".format(*self.shape)
+
+
+def spinning(*, elevations_deg: Any, columns: int, horizontal_deg: float = 360.0) -> Beams:
+    """Rings in the order given, and columns clockwise, so that the range image reads as a panorama.
+
+    A full turn starts straight behind and has no column twice. A narrower fan is centred on +x and includes both edges.
+    """
+    columns, span = checks.whole("columns", columns, least=1), checks.positive("horizontal_deg", horizontal_deg, most=360)
+    elevations = checks.array("elevations_deg", elevations_deg, ("rings",))
+    checks.number("an elevation in degrees", float(np.abs(elevations).max(initial=0)), most=90)
+    edge = span / 2 if columns > 1 else 0
+    return Beams(np.radians(np.linspace(edge, -edge, columns, endpoint=span < 360)), np.radians(elevations)[:, None])
+
+
+def in_frames(azimuth: Array, elevation: Array, points_per_frame: int) -> Beams:
+    """A sequence of beams cut into frames. A last frame that falls short continues from the start."""
+    points = checks.whole("points_per_frame", points_per_frame, least=1, most=len(azimuth))
+    shape = -(-len(azimuth) // points), 1, points
+    return Beams(np.resize(azimuth, shape), np.resize(elevation, shape))

@@ -1,0 +1,1 @@
+"""What runs a sensor and its stages, in training and on the robot."""

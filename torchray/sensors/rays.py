@@ -1,0 +1,36 @@
+"""Rays as sensors hand them to the op."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchray import rotations
+
+
+class Frames(NamedTuple):
+    pos: Tensor  # [envs, frames, 3]
+    quat: Tensor  # [envs, frames, 4], of unit length
+
+
+class Rays(NamedTuple):
+    """In the order of the op's arguments. Axes of length 1 broadcast."""
+
+    origins: Tensor  # [envs, rays, 3]
+    directions: Tensor
+    frame_pos: Tensor | None = None
+    frame_quat: Tensor | None = None
+    near: Tensor | None = None
+    far: Tensor | None = None
+
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        return self.origins, self.directions, self.frame_pos, self.frame_quat
+
+    def in_world(self) -> tuple[Tensor, Tensor]:
+        """Origins and directions [envs, frames * rays, 3]."""
+        origins, directions = torch.broadcast_tensors(self.origins, self.directions)
+        if self.frame_pos is None or self.frame_quat is None:
+            return origins, directions
+        quat = self.frame_quat[:, :, None]
+        origins = self.frame_pos[:, :, None] + rotations.rotate(quat, origins[:, None])
+        return origins.flatten(1, 2), rotations.rotate(quat, directions[:, None]).flatten(1, 2)

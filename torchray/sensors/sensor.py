@@ -1,0 +1,240 @@
+"""What cameras, LiDARs and height scans share: they make their own rays, from a mount, in their own time."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor
+
+from torchray import checks, ops, rotations
+from torchray.errors import TorchrayError
+from torchray.module import update_rows
+from torchray.nn.clock import Clock, Rows, Tick
+from torchray.nn.stage import Reading
+from torchray.scene import Scene
+from torchray.sensors.caster import POSE_KEYS, Caster, Held
+from torchray.sensors.keyed import Key, KeyedModule, Tensors
+from torchray.sensors.mount import Mount
+from torchray.sensors.randomization import Randomization
+from torchray.sensors.rays import Frames, Rays
+from torchray.sensors.rig import Rig
+
+TIME_KEYS = ("reset", "step", "due")
+IDS = ("geom_id", "body_id", "face_id")
+VECTORS = ("point", "normal")
+FRAMES = ("sensor", "body", "world")
+
+
+class SensorOptions(TypedDict, total=False):
+    """The options of every sensor. docs/sensors.md describes them."""
+
+    min_distance: float
+    blind_distance: float
+    fill: float | None
+    flat: bool
+    cull_backfaces: bool
+    num_envs: int | None
+    period: int
+    phase: Any
+    randomize: Randomization | None
+    kernel: str
+    keys: Mapping[str, Key] | None
+
+
+class Aim(NamedTuple):
+    """A sensor's rays for one frame. Its measurement is distance * gain + offset."""
+
+    rays: Rays
+    nominal: Rays  # in the sensor's frame, as it believes them to be
+    gain: Tensor | None = None
+    offset: Tensor | None = None
+    cosines: Any = None  # of a camera's rays with its axis
+
+
+class Scan(NamedTuple):
+    aim: Aim
+    frames: Frames
+    hits: Tensors
+    tick: Tick | None
+
+
+class Sensor(KeyedModule):
+    """With `num_envs` it keeps state: its clock, its random draws, and the hits of rows that are not due.
+
+    All outputs are functions of that state, so a row that is not due gives the same ones again.
+    """
+
+    # The name and shape, less the environments, of what noise acts on.
+    measure: str
+    shape: tuple[int, ...]
+    frame = "world"
+
+    def __init__(
+        self,
+        scene: Scene,
+        mounts: Sequence[Mount],
+        max_distance: float,
+        outputs: Iterable[str],
+        own_outputs: Sequence[str],
+        *,
+        min_distance: float = 0.0,
+        blind_distance: float = 0.0,
+        fill: float | None = None,
+        flat: bool = False,
+        cull_backfaces: bool = False,
+        num_envs: int | None = None,
+        period: int = 1,
+        phase: Any = 0,
+        randomize: Randomization | None = None,
+        kernel: str = "auto",
+        keys: Mapping[str, Key] | None = None,
+    ) -> None:
+        super().__init__()
+        self.caster = Caster(scene, min_distance, max_distance, cull_backfaces, kernel)
+        self.max_distance = self.caster.max_distance
+        self.blind_distance = checks.number("blind_distance", blind_distance, least=0, most=self.max_distance)
+        fill = checks.fill(fill)
+        self.fill, self.flat = self.max_distance if fill is None else fill, bool(flat)
+        self.randomize = Randomization() if randomize is None else randomize
+        if not isinstance(self.randomize, Randomization):
+            raise TorchrayError(f"randomize must be a torchray.Randomization; got {randomize!r}")
+        if "depth" not in own_outputs and (self.randomize.focal_length or self.randomize.principal_point):
+            raise TorchrayError("only a camera has a focal_length or principal_point to randomize; leave them out")
+        self.clock = None if num_envs is None else Clock(num_envs, period, phase)
+        self._needs_state("a period", period != 1 or not isinstance(phase, int) or phase != 0)
+        self._needs_state("randomize", self.randomize != Randomization())
+        self.rig = Rig(scene, mounts, num_envs, self.randomize)
+        wanted = [outputs] if isinstance(outputs, str) else [name for name in outputs if name != "valid"]
+        self.outputs = checks.choices("outputs", wanted, (*own_outputs, *VECTORS, *IDS))
+        self._traced = ("distance", "hit", *(name for name in self.outputs if name in (*IDS, "normal")))
+        needs_poses = self.caster.needs_poses or not all(self.rig.static)
+        self._declare(POSE_KEYS * needs_poses + TIME_KEYS * (self.clock is not None), (*self.outputs, "valid"), keys)
+
+    def _needs_state(self, what: str, needed: bool) -> None:
+        if needed and self.clock is None:
+            raise TorchrayError(f"{what} needs state for each environment; give the sensor num_envs")
+
+    def _allocate(self) -> None:
+        """The last step of construction, once `shape` is known."""
+        if self.clock is None:
+            return
+        envs, rays, mounts = self.clock.num_envs, math.prod(self.shape), len(self.rig.static)
+        for name in self._traced:
+            dtype, tail = ops.OUTPUTS[name]
+            setattr(self, f"held_{name}", self._own(torch.zeros(envs, rays, *tail, dtype=dtype)))
+        self.held_frames = self._own(torch.zeros(envs, mounts, 7))
+        for name, deviation in self._jitters().items():
+            if deviation:
+                setattr(self, name, self._own(torch.zeros(envs, rays // mounts, 3)))
+
+    def _jitters(self) -> dict[str, float]:
+        errors = self.randomize
+        return {"origin_errors": errors.origin_jitter, "direction_errors": math.radians(errors.direction_jitter_deg)}
+
+    def reset(self, rows: Rows = None) -> None:
+        """Restart these rows at the next call: a mask, ids or a slice; by default all. Without state, nothing happens."""
+        if self.clock is not None:
+            self.clock.reset(rows)
+
+    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
+        tick = None if self.clock is None else self.clock(envs, *(inputs.get(name) for name in TIME_KEYS))
+        scan, reading = self._scan(inputs, envs, tick)
+        return self._describe(scan, reading)
+
+    def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
+        raise NotImplementedError
+
+    def _jittered(self, rays: Rays, tick: Tick | None) -> tuple[Tensor, Tensor]:
+        parts = [rays.origins, rays.directions]
+        for i, (name, deviation) in enumerate(self._jitters().items()):
+            if deviation and tick is not None:
+                held = getattr(self, name)
+                # A zero direction marks a pixel that has no ray, and stays zero.
+                error = update_rows(held, tick.reset, deviation * torch.randn_like(held))
+                parts[i] = parts[i] + (error * parts[i].square().sum(-1, keepdim=True) if i else error)
+        return parts[0], parts[1]
+
+    def _scan(self, inputs: Tensors, envs: int, tick: Tick | None) -> tuple[Scan, Reading]:
+        """Cast. `tick` is the sensor's own, or None if it has no state."""
+        poses = self.caster.poses(inputs)
+        frames, into = self.rig(poses, envs, tick), None
+        if tick is not None:
+            frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))
+            into = Held({name: getattr(self, f"held_{name}") for name in self._traced}, tick.due)
+        aim = self._aim(frames, tick)
+        hits = self.caster.cast(self._traced, poses, aim.rays, into)
+        value, valid = hits["distance"], hits["hit"]
+        if self.blind_distance:
+            valid = valid & (value >= self.blind_distance)
+        elif into is not None:
+            valid = valid.clone()
+        if aim.gain is not None:
+            value = value * aim.gain
+        if aim.offset is not None:
+            value = value + aim.offset
+        if value is not hits["distance"] or valid is not hits["hit"] or self.fill != self.caster.max_distance:
+            value = torch.where(valid, value, self.fill)
+        return Scan(aim, frames, hits, tick), Reading(value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape), self.fill)
+
+    def _describe(self, scan: Scan, reading: Reading) -> Tensors:
+        """Every output, from a reading that noise may have changed. "valid" goes with the first."""
+        outputs = {"valid": reading.valid}
+        for name in self.outputs:
+            outputs[name] = reading.value if name == self.measure else self._output(name, scan, reading, outputs)
+        return {name: output.flatten(1) for name, output in outputs.items()} if self.flat else outputs
+
+    def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
+        valid = reading.valid.flatten(1)
+        if name in IDS:
+            return torch.where(valid, scan.hits[name], -1).reshape(reading.valid.shape)
+        if name == "point":
+            origins, directions = (scan.aim.rays if self.frame == "world" else scan.aim.nominal).in_world()
+            unit = torch.nn.functional.normalize(directions, dim=-1)
+            vectors = origins + self._distance(scan, reading)[..., None] * unit
+        else:
+            vectors = scan.hits[name]
+            if self.frame != "world":
+                vectors = rotations.rotate(rotations.conjugate(scan.frames.quat), vectors)
+            vectors = torch.where(valid[..., None], vectors, 0)
+        if self.frame == "body":
+            pos, quat = self.rig.nominal()
+            vectors = rotations.rotate(quat, vectors) + (pos if name == "point" else 0)
+        return self._arrange_vectors(vectors)
+
+    def _arrange_vectors(self, vectors: Tensor) -> Tensor:
+        return vectors.reshape(vectors.shape[0], *self.shape, 3)
+
+    def _distance(self, scan: Scan, reading: Reading) -> Tensor:
+        """Along each ray [envs, rays], as the reading has it."""
+        value, valid = reading.value.flatten(1), reading.valid.flatten(1)
+        if scan.aim.offset is not None:
+            value = value - scan.aim.offset
+        if scan.aim.gain is not None:
+            value = torch.where(valid, value, 0) / torch.where(valid, scan.aim.gain, 1)
+        return torch.where(valid, value, self._reach)
+
+    @property
+    def _reach(self) -> float:
+        """How far along its ray a miss puts its point."""
+        return self.max_distance
+
+    def _blank(self, name: str, envs: int) -> Tensor:
+        """Zeros of an output's shape and dtype, before `flat`."""
+        dtype = torch.bool if name == "valid" else torch.int32 if name in IDS else torch.float32
+        if name in VECTORS:
+            return self._arrange_vectors(torch.zeros(envs, math.prod(self.shape), 3, device=self.device))
+        return torch.zeros(envs, *self.shape, dtype=dtype, device=self.device)
+
+    def _first_output(self, envs: int) -> Reading:
+        """A blank of what a pipeline's stages act on."""
+        name = self.outputs[0]
+        value = self._blank(name, envs)
+        valid = self._blank("valid", envs) if name in VECTORS else value.bool()
+        miss = -1.0 if name in IDS else 0.0 if name in VECTORS else self.fill
+        return Reading(value.flatten(1), valid.flatten(1), miss) if self.flat else Reading(value, valid, miss)
+
+    def _limits(self) -> tuple[Tensor, Tensor]:
+        """The least and greatest measurement that is a return, for judging a real sensor's."""
+        least = max(self.caster.min_distance, self.blind_distance, 1e-9)
+        return torch.tensor(least, device=self.device), torch.tensor(self.max_distance, device=self.device)
