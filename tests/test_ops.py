@@ -29,7 +29,7 @@ def inputs(envs=3, rays=37, device="cpu"):
 
 def run(kernel, **arguments):
     moved = {name: value.to(kernel.device) if isinstance(value, torch.Tensor) else value for name, value in arguments.items()}
-    return [result.cpu() for result in cast(*SCENE.geometry(kernel.device), **moved, kernel=kernel.name)]
+    return [result.cpu() for result in cast(*SCENE.geometry(kernel.device), **moved, kernel_name=kernel.name)]
 
 
 def same(actual, expected, tolerance=0.0):
@@ -39,7 +39,7 @@ def same(actual, expected, tolerance=0.0):
 
 @pytest.mark.parametrize("posed", [False, True])
 def test_opcheck(kernel, posed):
-    geometry, query = SCENE.geometry(kernel.device), inputs(2, 5, kernel.device) | {"kernel": kernel.name}
+    geometry, query = SCENE.geometry(kernel.device), inputs(2, 5, kernel.device) | {"kernel_name": kernel.name}
     if posed:
         query |= {"frame_pos": query["body_pos"][:, :2], "frame_quat": query["body_quat"][:, :2]}
     assert set(torch.library.opcheck(cast, geometry, query).values()) == {"SUCCESS"}
@@ -89,9 +89,9 @@ def test_limits_per_ray_narrow_the_range(kernel):
 
 def test_cast_into_leaves_inactive_rows_alone(kernel):
     geometry, first, second = SCENE.geometry(kernel.device), inputs(device=kernel.device), inputs(device=kernel.device)
-    old, new = (cast(*geometry, **query, kernel=kernel.name) for query in (first, second))
+    old, new = (cast(*geometry, **query, kernel_name=kernel.name) for query in (first, second))
     results = [result.clone() for result in old]
-    cast_into(results, torch.tensor([False, True, False], device=kernel.device), *geometry, **second, kernel=kernel.name)
+    cast_into(results, torch.tensor([False, True, False], device=kernel.device), *geometry, **second, kernel_name=kernel.name)
     same(results, [torch.stack([a[0], b[1], a[2]]) for a, b in zip(old, new, strict=True)])
 
 
@@ -145,7 +145,7 @@ def test_python_threads_may_share_a_scene():
         ({"max_distance": float("inf")}, "got 0.1 and inf"),
         ({"min_distance": 10.0}, "got 10.0 and 9.0"),
         ({"outputs": "colour"}, "'distance', 'hit'.*got 'colour'"),
-        ({"kernel": "optix"}, "got 'optix'"),
+        ({"kernel_name": "optix"}, "got 'optix'"),
     ],
 )
 def test_bad_arguments_name_the_cause(change, message):

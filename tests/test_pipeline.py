@@ -46,6 +46,8 @@ def test_pipeline_and_policy_compile_once(device, reused):
     agent, counter = Agent().to(device), CompileCounterWithBackend("inductor")
     compiled, state = torch.compile(copy.deepcopy(agent), fullgraph=True, backend=counter), random_state(device)
     with torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
+        # Writing its outputs changes a TensorDict's keys, which are guarded, so a state to be reused gets them first.
+        copy.deepcopy(agent)(state)
         for _ in range(100):
             state = state.update_(random_state(device)) if reused else random_state(device)
             close(compiled(state), agent(state.clone()), 1e-4)

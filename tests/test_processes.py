@@ -53,13 +53,13 @@ def test_the_triton_path_needs_neither_warp_nor_mujoco():
     assert python("-c", blocked + CAST + "print(distance(kernel='triton'))", TRITON_INTERPRET="1").stdout == "2.0\n"
 
 
-@pytest.mark.parametrize("option", ["--cpu-flags=-march=x86-64-v3", "--cpu-flags=", "--bounds-checks"], ids=["avx2", "sse2", "debug"])
+@pytest.mark.parametrize("option", ["--cpu-flags=-target-cpu haswell", "--cpu-flags=", "--bounds-checks"], ids=["avx2", "sse2", "debug"])
 def test_the_cpu_kernel_is_right_when_built_another_way(option):
-    if "x86-64" in option and platform.machine() not in ("x86_64", "AMD64"):
+    if "haswell" in option and platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("AVX2 needs an x86 processor")
     files = [f"tests/test_{name}.py" for name in ("geometry_cases", "random_scenes", "build", "ops")]
     chosen = "(warp and not opcheck) or threads or (large_scenes and cpu-10)"
-    assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
+    assert " passed" in python("-m", "pytest", "-qx", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
 
 
 def test_triton_compiles_for_ampere_and_hopper_without_spills():

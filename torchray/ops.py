@@ -30,7 +30,7 @@ _QUERY = (
     "Tensor geoms, Tensor surfaces, Tensor static_tree, Tensor moving, Tensor? body_pos, Tensor? body_quat, "
     "Tensor origins, Tensor directions, float min_distance, float max_distance, str outputs='distance hit', "
     "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
-    "str kernel='auto'"
+    "str kernel_name='auto'"
 )
 _library = torch.library.Library("torchray", "DEF")  # type: ignore[no-untyped-call]
 _library.define(f"cast({_QUERY}) -> Tensor[]")  # type: ignore[no-untyped-call]
@@ -59,9 +59,9 @@ class _Query:
         frame_quat: Tensor | None = None,
         near: Tensor | None = None,
         far: Tensor | None = None,
-        kernel: str = "auto",
+        kernel_name: str = "auto",
     ) -> None:
-        self.device, self.kernel, self.outputs = geoms.device, kernel, _output_names(outputs)
+        self.device, self.kernel, self.outputs = geoms.device, kernel_name, _output_names(outputs)
         self.geometry = Geometry(geoms, surfaces, static_tree, moving)
         self._check_geometry()
         check_range(min_distance, max_distance)

@@ -42,12 +42,11 @@ def load_ray(
     # An exact rescaling keeps the square of any finite length in range.
     size = size_of(direction)
     direction = scale(direction, tl.where(size < 1.0e-12, layout.RESCALE, tl.where(size > 1.0e12, 1.0 / layout.RESCALE, 1.0)))
-    good = size > 0
     if frame_pos is not None:
         turn, shift, good_frame = load_pose(frame_pos, frame_quat, env, frame)
-        origin, direction, good = plus(rotate(turn, origin), shift), rotate(turn, direction), good & good_frame
+        origin, direction = plus(rotate(turn, origin), shift), scale(rotate(turn, direction), tl.where(good_frame, 1.0, 0.0))
     length = tl.sqrt_rn(dot(direction, direction))
-    good &= (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
+    good = (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
     unit = tl.div_rn(direction[0], length), tl.div_rn(direction[1], length), tl.div_rn(direction[2], length)
     return choose(good, origin, (0.0, 0.0, 0.0)), choose(good, unit, (0.0, 0.0, 0.0)), near, good
 

@@ -93,8 +93,8 @@ def columns(a: Vector) -> Vector:
 def entered_slots(node: tl.tensor, step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor) -> tl.tensor:
     """A bit per slot. Four slots at a time make each row one 16-byte load per lane."""
     entered = tl.zeros(near.shape, tl.int32)
-    for start in tl.static_range(0, layout.WIDTH, 4):
-        slots = start + tl.arange(0, 4)[None, :]
+    for start in tl.range(0, layout.WIDTH, 4, loop_unroll_factor=1):
+        slots = tl.multiple_of(start, 4) + tl.arange(0, 4)[None, :]
         centre = reals(node[:, None] + layout.NODE_CENTRE + slots, layout.WIDTH)
         half = reals(node[:, None] + layout.NODE_HALF + slots, layout.WIDTH)
         inside = enters_box(columns(step), columns(offset), near[:, None], far[:, None], centre, half)

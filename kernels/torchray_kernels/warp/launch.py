@@ -88,12 +88,14 @@ def _compile() -> ThreadedKernel:
     global _kernel
     with _compiling:
         if _kernel is None:
-            level, wp.config.log_level = wp.config.log_level, max(wp.config.log_level, wp.LOG_WARNING)
+            users = wp.config.log_level, wp.config.enable_tiles_in_stack_memory
+            # Tiles on the stack are found through one global pointer, which concurrent launches would race on.
+            wp.config.log_level, wp.config.enable_tiles_in_stack_memory = max(users[0], wp.LOG_WARNING), False
             try:
                 _start_warp()
                 _kernel = ThreadedKernel(work, room.Call)
             finally:
-                wp.config.log_level = level
+                wp.config.log_level, wp.config.enable_tiles_in_stack_memory = users
     return _kernel
 
 
