@@ -71,6 +71,11 @@ def run(module, state):
     return module(state.clone().to(module.device)).select(*module.out_keys).cpu()
 
 
+def moving(envs, spread=0.3):
+    """Random poses of one body, about a metre up."""
+    return posed(spread * torch.randn(envs, 3) + torch.tensor([0, 0, 1.0]), torch.eye(4)[0] + spread / 2 * torch.randn(envs, 4))
+
+
 def on_carrier(world=""):
     """A scene whose body 1, "carrier", is free and has no geoms."""
     return scene_of(free_body("carrier") + world)

@@ -16,6 +16,8 @@ from torchray_kernels.triton.placing import WORDS_PER_NODE, place
 
 INTERPRETED = not isinstance(cast, triton.JITFunction)
 WARP = 32
+# Left to itself, ptxas spills to reach a rounder number. This many still lets 12 warps share a multiprocessor.
+MAX_REGISTERS = 168
 # The interpreter's time goes by programs, not by rays.
 MAX_INTERPRETED_BLOCK = 4096
 
@@ -48,7 +50,7 @@ def launches(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> Iterat
         sizes = envs, bodies, count, nodes
         arguments = placed, geometry.geoms, geometry.moving, *map(_strided, poses), *sizes
         yield Launch(place, triton.cdiv(slots, options["BLOCK"]), arguments, options)
-    options = _options(per_frame, warps=1) | {"CULL": rays.cull_backfaces}
+    options = _options(per_frame, warps=1) | {"CULL": rays.cull_backfaces, "maxnreg": MAX_REGISTERS}
     inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.active
     limits = float(rays.min_distance), float(rays.max_distance)
     sizes = per_frame, frames, min(geometry.static.shape[0], 1), nodes

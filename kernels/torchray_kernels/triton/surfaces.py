@@ -60,7 +60,7 @@ def edge_side(a: Vector, b: Vector) -> tl.tensor:
 
 @triton.jit
 def nearest_triangle(
-    lines: tl.tensor, link: tl.tensor, origin: Vector, longest: Vector, shear: Vector, near: tl.tensor, cull: tl.constexpr
+    lines: tl.tensor, link: tl.tensor, origin: Vector, longest: Vector, shear: Vector, near: tl.tensor, width: tl.tensor, cull: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The distance and slot of a leaf's nearest hit, by the watertight test of Woop, Benthin and Wald (2013)."""
     leaf = lines + line_start(link)
@@ -68,7 +68,7 @@ def nearest_triangle(
     nearest = tl.full(link.shape, layout.HUGE, tl.float32)
     nearest_slot = tl.zeros_like(link)
     slot = tl.full((), 0, tl.int32)
-    while slot < layout.WIDTH:
+    while slot < width:
         a = seen_along_ray(corner_of(leaf, is_patch, slot, 0), origin, longest, shear)
         b = seen_along_ray(corner_of(leaf, is_patch, slot, 1), origin, longest, shear)
         c = seen_along_ray(corner_of(leaf, is_patch, slot, 2), origin, longest, shear)
@@ -90,15 +90,17 @@ def columns(a: Vector) -> Vector:
 
 
 @triton.jit
-def entered_slots(node: tl.tensor, step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor) -> tl.tensor:
+def entered_slots(node: tl.tensor, step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor, width: tl.tensor) -> tl.tensor:
     """A bit per slot. Four slots at a time make each row one 16-byte load per lane."""
     entered = tl.zeros(near.shape, tl.int32)
-    for start in tl.range(0, layout.WIDTH, 4, loop_unroll_factor=1):
-        slots = tl.multiple_of(start, 4) + tl.arange(0, 4)[None, :]
+    quartet = tl.full((), 0, tl.int32)
+    while 4 * quartet < width:
+        slots = 4 * quartet + tl.arange(0, 4)[None, :]
         centre = reals(node[:, None] + layout.NODE_CENTRE + slots, layout.WIDTH)
         half = reals(node[:, None] + layout.NODE_HALF + slots, layout.WIDTH)
         inside = enters_box(columns(step), columns(offset), near[:, None], far[:, None], centre, half)
         entered |= tl.sum(inside.to(tl.int32) << slots, 1)
+        quartet += 1
     return entered
 
 
@@ -120,6 +122,8 @@ def walk_surface(
     turned, pace = cycle(direction, longest), cycle(step, longest)[2]
     shear = -turned[0] * pace, -turned[1] * pace, pace
     order_word, flip = order_key(direction)
+    # No link is negative, but the compiler cannot know. Unrolled, the loops over slots take twice the registers.
+    width = layout.WIDTH + (root >> 31)
 
     link = tl.where(mask, root, layout.EMPTY)
     node = tl.zeros_like(link) + line_start(root)
@@ -133,7 +137,7 @@ def walk_surface(
         if tl.sum((tag == layout.NODE).to(tl.int32) - (tag >> 1), 0) >= 0:
             served = tag == layout.NODE
             node = tl.where(served, line_start(link), node)
-            entered = entered_slots(lines + tl.multiple_of(node, layout.LINE), step, offset, near, far)
+            entered = entered_slots(lines + tl.multiple_of(node, layout.LINE), step, offset, near, far, width)
             order = tl.load(lines + node + order_word)
             ranked = tl.zeros_like(link)
             for rank in tl.static_range(layout.WIDTH):
@@ -144,7 +148,7 @@ def walk_surface(
         else:
             served = tag > layout.NODE
             # The other lanes read the pool's first line as a patch, and drop the result.
-            t, slot = nearest_triangle(lines, tl.where(served, link, layout.PATCH), origin, longest, shear, near, cull)
+            t, slot = nearest_triangle(lines, tl.where(served, link, layout.PATCH), origin, longest, shear, near, width, cull)
             nearer = served & (t <= far)
             far, triangle = tl.where(nearer, t, far), tl.where(nearer, (link << 3) | slot, triangle)
         climbing = served & (pending == 0) & ((trail | older_trail) != 0)

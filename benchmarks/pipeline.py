@@ -1,0 +1,80 @@
+"""What a period, a crop and the stages cost on parkour_depth, and how long a mesh takes to build.
+
+python -m benchmarks.pipeline --help
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import torchray
+from benchmarks import casters, timing, workloads
+from torchray import nn
+from torchray.demo.robot import rounded_box
+
+PERIOD = 4
+
+
+def parkour_camera(w: workloads.Workload, scene: torchray.Scene, **options) -> torchray.DepthCamera:
+    lens = torchray.Pinhole.from_fov(width=64, height=36, horizontal_deg=89.51, vertical_deg=58.29)
+    mount = torchray.Mount(w.sensor.body, pos=w.sensor.origins[0], quat=(np.cos(np.radians(24)), 0, np.sin(np.radians(24)), 0))
+    return torchray.DepthCamera(scene, mount, lens, min_distance=0.1, max_distance=2.5, **options)
+
+
+def parkour_stages() -> list[torch.nn.Module]:
+    return [nn.Crop(top=18, left=16, right=16), nn.GaussianBlur(3, sigma=1), nn.Normalize(0, 2.5), nn.History(8, stride=5, delay=1)]
+
+
+def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, float]:
+    envs, scene = len(w.qpos), casters.raycast_of(w).caster.scene
+    camera, stages = parkour_camera(w, scene), parkour_stages()
+    compiled = {
+        "pipeline": torchray.Pipeline(camera, *stages, num_envs=envs),
+        "pipeline, all pixels cast": torchray.Pipeline(camera, torch.nn.Identity(), *stages, num_envs=envs),
+        "pipeline, crop only": torchray.Pipeline(camera, stages[0], num_envs=envs),
+    }
+    modules = {name: torch.compile(module.to(device), fullgraph=True) for name, module in compiled.items()}
+    modules["camera, period 1"] = camera.to(device)
+    # Staggered phases make every step cost the same.
+    modules[f"camera, period {PERIOD}"] = parkour_camera(w, scene, num_envs=envs, period=PERIOD, phase=np.arange(envs) % PERIOD).to(device)
+    state = casters.state_of(w, device).select("body_pos", "body_quat")
+
+    def cycle(module: torch.nn.Module) -> None:
+        for _ in range(PERIOD):
+            module(state.copy())
+
+    steps = {name: lambda module=module: cycle(module) for name, module in modules.items()}
+    with torch.inference_mode():
+        return {name: seconds / PERIOD for name, seconds in timing.seconds_per_step(steps, device=device, rounds=rounds).items()}
+
+
+def build_time(detail: int = 500) -> tuple[int, float]:
+    vertices, faces = rounded_box((4.0, 3.0, 1.0), detail)
+    start = time.perf_counter()
+    torchray.Scene.from_arrays([torchray.Mesh(vertices, faces)]).geometry()
+    return len(faces), time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    parser.add_argument("--envs", type=int, default=256)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    args = parser.parse_args()
+    print(timing.machine(args.device), flush=True)
+    print("{:,} triangles build in {:.1f} s".format(*build_time()), flush=True)
+    times = step_times(workloads.load("parkour_depth", args.envs, args.seed, args.g1), args.device, args.rounds)
+    for name, seconds in times.items():
+        print(f"{name:28} {1e3 * seconds:7.2f} ms a step")
+    print(f"a period of {PERIOD} costs {times[f'camera, period {PERIOD}'] / times['camera, period 1']:.0%} of a period of 1")
+    print(f"casting the crop alone costs {times['pipeline'] / times['pipeline, all pixels cast']:.0%} of casting all pixels")
+    print(f"the stages take {1 - times['pipeline, crop only'] / times['pipeline']:.0%} of the pipeline's step")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+import io
+
+import pytest
+import torch
+
+import torchray
+from tests.helpers import FLOOR, close, moving, on_carrier, run
+from tests.test_instinctmj import camera_of, stages_of
+from torchray import Pipeline, TorchrayError, nn
+
+SCENE = on_carrier(FLOOR + '<geom size="0.4" pos="1.2 0.2 0.3"/>')
+
+
+def exported(module, tmp_path):
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, module.example_inputs()), file)
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def in_onnx_runtime(module, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="the onnx extra is not installed")
+    torch.onnx.export(module, module.example_inputs(), tmp_path / "stages.onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "stages.onnx")
+    return lambda reading, memory: map(torch.from_numpy, session.run(None, {"reading": reading.numpy(), "memory": memory.numpy()}))
+
+
+@pytest.mark.parametrize("name", ["parkour", "shadowing"])
+@pytest.mark.parametrize("deploy", [lambda module, _: module, exported, in_onnx_runtime], ids=["eager", "export", "onnx"])
+def test_the_robot_sees_what_training_did_less_the_noise(name, deploy, tmp_path):
+    camera, stages = camera_of(name, SCENE, 1), (*stages_of(name), nn.Flatten(), torch.nn.Tanh())
+    clean = Pipeline(camera, *stages, num_envs=1)
+    noisy = Pipeline(camera, stages[0], nn.d435(), nn.Latency(2), nn.Freeze(0.5, frames=2), *stages[1:], num_envs=8).on_robot()
+    step, (_, memory) = deploy(noisy, tmp_path), noisy.example_inputs()
+    # A real camera reports 0 where it sees nothing, and knows nothing of the simulated one's far limit.
+    real = torchray.DepthCamera(SCENE, torchray.Mount(1, pos=camera.rig.pos[0, 0].tolist(), quat=camera.rig.quat[0, 0].tolist()), camera.lens, max_distance=20, fill=0)
+    for frame in range(60):
+        state = moving(1, 0.1).set("reset", torch.tensor([frame == 45]))
+        observation, memory = step(run(real, state)["depth"], memory * (frame != 45))
+        close(observation, run(clean, state)["depth"], 1e-5)
+
+
+def test_two_histories_and_nan_readings():
+    scan = torchray.HeightScan(SCENE, torchray.Mount(1), [(0, 0), (1, 0)], max_distance=5)
+    module = Pipeline(scan, nn.History(2), nn.History(1, delay=(1, 3)), num_envs=1).on_robot()
+    _, memory = module.example_inputs()
+    for reading in ([-0.5, 0], [torch.nan, 2], [3, 3]):
+        observation, memory = module(torch.tensor([reading], dtype=torch.float32), memory)
+    close(observation[0, 0], [[-0.5, 0], [5, 2]])
+
+
+def test_a_reading_of_the_wrong_kind_is_refused():
+    module = Pipeline(camera_of("parkour", SCENE, 1), *stages_of("parkour"), num_envs=1).on_robot()
+    reading, memory = module.example_inputs()
+    for wrong in (reading[..., 1:], reading.to(torch.uint16)):
+        with pytest.raises(TorchrayError, match=r"torch.float32 \[batch, 1, 36, 64\]"):
+            module(wrong, memory)
