@@ -61,7 +61,11 @@ def with_mujoco_warp(w: Workload, device: str) -> Caster:
     data.qpos.assign(w.qpos.astype(np.float32))
     mjw.kinematics(model, data)
     context = mjw.create_render_context(
-        w.model, nworld=envs, use_textures=False, enabled_geom_groups=list(w.sensor.groups), enable_backface_culling=False
+        w.model,
+        nworld=envs,
+        use_textures=False,
+        enabled_geom_groups=list(w.sensor.groups),
+        enable_backface_culling=False,
     )
     starts = wp.array(w.origins + w.sensor.min_distance * w.directions, dtype=wp.vec3)
     directions = wp.array(w.directions, dtype=wp.vec3)
@@ -93,7 +97,11 @@ def with_uniray(w: Workload, device: str) -> Caster:
     def step() -> None:
         caster.update_pose_tensor(poses)
         latest["result"] = caster.trace_tensor(
-            state["origins"], state["directions"], w.sensor.max_distance, min_distance=w.sensor.min_distance, ray_filter=seen
+            state["origins"],
+            state["directions"],
+            w.sensor.max_distance,
+            min_distance=w.sensor.min_distance,
+            ray_filter=seen,
         )
 
     return Caster(step, lambda: latest["result"].distance.where(latest["result"].hit.bool(), torch.inf).cpu().numpy())

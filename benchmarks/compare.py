@@ -51,7 +51,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--envs", type=int, help="default: 32, and 256 for height_scan")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--checked-envs", type=int, default=256, help="every ray of this many is checked against mj_ray")
+    parser.add_argument(
+        "--checked-envs", type=int, default=256, help="every ray of this many is checked against mj_ray"
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     parser.add_argument("--json", type=Path, help="write the results here")

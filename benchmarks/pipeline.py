@@ -20,12 +20,19 @@ PERIOD = 4
 
 def parkour_camera(w: workloads.Workload, scene: torchray.Scene, **options) -> torchray.DepthCamera:
     lens = torchray.Pinhole.from_fov(width=64, height=36, horizontal_deg=89.51, vertical_deg=58.29)
-    mount = torchray.Mount(w.sensor.body, pos=w.sensor.origins[0], quat=(np.cos(np.radians(24)), 0, np.sin(np.radians(24)), 0))
+    mount = torchray.Mount(
+        w.sensor.body, pos=w.sensor.origins[0], quat=(np.cos(np.radians(24)), 0, np.sin(np.radians(24)), 0)
+    )
     return torchray.DepthCamera(scene, mount, lens, min_distance=0.1, max_distance=2.5, **options)
 
 
 def parkour_stages() -> list[torch.nn.Module]:
-    return [nn.Crop(top=18, left=16, right=16), nn.GaussianBlur(3, sigma=1), nn.Normalize(0, 2.5), nn.History(8, stride=5, delay=1)]
+    return [
+        nn.Crop(top=18, left=16, right=16),
+        nn.GaussianBlur(3, sigma=1),
+        nn.Normalize(0, 2.5),
+        nn.History(8, stride=5, delay=1),
+    ]
 
 
 def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, float]:
@@ -39,7 +46,9 @@ def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, flo
     modules = {name: torch.compile(module.to(device), fullgraph=True) for name, module in compiled.items()}
     modules["camera, period 1"] = camera.to(device)
     # Staggered phases make every step cost the same.
-    modules[f"camera, period {PERIOD}"] = parkour_camera(w, scene, num_envs=envs, period=PERIOD, phase=np.arange(envs) % PERIOD).to(device)
+    modules[f"camera, period {PERIOD}"] = parkour_camera(
+        w, scene, num_envs=envs, period=PERIOD, phase=np.arange(envs) % PERIOD
+    ).to(device)
     state = casters.state_of(w, device).select("body_pos", "body_quat")
 
     def cycle(module: torch.nn.Module) -> None:
@@ -48,7 +57,10 @@ def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, flo
 
     steps = {name: lambda module=module: cycle(module) for name, module in modules.items()}
     with torch.inference_mode():
-        return {name: seconds / PERIOD for name, seconds in timing.seconds_per_step(steps, device=device, rounds=rounds).items()}
+        return {
+            name: seconds / PERIOD
+            for name, seconds in timing.seconds_per_step(steps, device=device, rounds=rounds).items()
+        }
 
 
 def build_time(detail: int = 500) -> tuple[int, float]:
@@ -71,8 +83,9 @@ def main() -> None:
     times = step_times(workloads.load("parkour_depth", args.envs, args.seed, args.g1), args.device, args.rounds)
     for name, seconds in times.items():
         print(f"{name:28} {1e3 * seconds:7.2f} ms a step")
-    print(f"a period of {PERIOD} costs {times[f'camera, period {PERIOD}'] / times['camera, period 1']:.0%} of a period of 1")
-    print(f"casting the crop alone costs {times['pipeline'] / times['pipeline, all pixels cast']:.0%} of casting all pixels")
+    period = times[f"camera, period {PERIOD}"] / times["camera, period 1"]
+    print(f"a period of {PERIOD} costs {period:.0%} of a period of 1")
+    print(f"casting only the crop costs {times['pipeline'] / times['pipeline, all pixels cast']:.0%} of casting all")
     print(f"the stages take {1 - times['pipeline, crop only'] / times['pipeline']:.0%} of the pipeline's step")
 
 

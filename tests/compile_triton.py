@@ -42,7 +42,11 @@ def variants():
     posed = plain._replace(frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
     everything = posed._replace(cull_backfaces=True, near=limits, far=limits, active=torch.ones(2, dtype=torch.bool))
     yield "place", next(launches(geometry, plain, poses, hits))
-    for name, rays, wanted in (("rays", plain, Hits(*hits[:2])), ("pattern", posed, Hits(*hits[:2])), ("all", everything, hits)):
+    for name, rays, wanted in (
+        ("rays", plain, Hits(*hits[:2])),
+        ("pattern", posed, Hits(*hits[:2])),
+        ("all", everything, hits),
+    ):
         yield name, list(launches(geometry, rays, poses, wanted))[-1]
 
 

@@ -60,7 +60,9 @@ def cast(kernel, scene, origins, directions, state=None, *, max_distance=100.0, 
     rays = torch.broadcast_tensors(floats(origins), floats(directions))
     envs = 1 if state is None else len(state)
     origins, directions = (torch.atleast_2d(ray).expand(envs, -1, -1) for ray in rays)
-    inputs = (TensorDict(batch_size=[1]) if state is None else state.clone()).update({"origins": origins, "directions": directions})
+    inputs = (TensorDict(batch_size=[1]) if state is None else state.clone()).update(
+        {"origins": origins, "directions": directions}
+    )
     module = torchray.RayCast(scene, max_distance=max_distance, outputs=OUTPUTS, kernel=kernel.name, **options)
     hits = module.to(kernel.device)(inputs.to(kernel.device)).cpu()
     return {name: hits[name].numpy()[0 if state is None else slice(None)] for name in OUTPUTS}
@@ -73,7 +75,9 @@ def run(module, state):
 
 def moving(envs, spread=0.3):
     """Random poses of one body, about a metre up."""
-    return posed(spread * torch.randn(envs, 3) + torch.tensor([0, 0, 1.0]), torch.eye(4)[0] + spread / 2 * torch.randn(envs, 4))
+    return posed(
+        spread * torch.randn(envs, 3) + torch.tensor([0, 0, 1.0]), torch.eye(4)[0] + spread / 2 * torch.randn(envs, 4)
+    )
 
 
 def on_carrier(world=""):
@@ -98,7 +102,9 @@ def mj_rays(model, data, origins, directions, *, min_distance=0.0, max_distance=
 def grid_mesh(x, y, z):
     vertices = np.stack(np.broadcast_arrays(x, y[:, None], z), -1).reshape(-1, 3)
     a = (np.arange(len(y) - 1)[:, None] * len(x) + np.arange(len(x) - 1)).ravel()
-    return torchray.Mesh(vertices, np.stack([a, a + 1, a + len(x) + 1, a, a + len(x) + 1, a + len(x)], 1).reshape(-1, 3))
+    return torchray.Mesh(
+        vertices, np.stack([a, a + 1, a + len(x) + 1, a, a + len(x) + 1, a + len(x)], 1).reshape(-1, 3)
+    )
 
 
 def close(actual, expected, tolerance=1e-5):

@@ -15,7 +15,9 @@ AT_ORIGIN = [(0, 0, 0)]
 
 
 def shoot(kernel, world, mount=None, lens=SQUARE, state=None, **options):
-    camera = DepthCamera(on_carrier(world), mount or Mount("carrier"), lens, kernel=kernel.name, **{"max_distance": 10} | options)
+    camera = DepthCamera(
+        on_carrier(world), mount or Mount("carrier"), lens, kernel=kernel.name, **{"max_distance": 10} | options
+    )
     return run(camera.to(kernel.device), posed(AT_ORIGIN) if state is None else state)
 
 
@@ -70,11 +72,19 @@ def test_misses_take_the_fill(kernel, fill):
 
 
 @pytest.mark.parametrize(
-    ("frame", "normal", "centre"), [("sensor", (-1, 0, 0), (1.5, 0, 0)), ("body", (0, 1, 0), (0, -2, 0)), ("world", (-1, 0, 0), (2, 0, 1))]
+    ("frame", "normal", "centre"),
+    [("sensor", (-1, 0, 0), (1.5, 0, 0)), ("body", (0, 1, 0), (0, -2, 0)), ("world", (-1, 0, 0), (2, 0, 1))],
 )
 def test_normals_points_and_ids_are_images(kernel, frame, normal, centre):
     mount, state = Mount("carrier", pos=(0, -0.5, 0), quat=about("z", -90)), posed([(0, 0, 1)], [about("z", 90)])
-    image = shoot(kernel, '<geom pos="-9 0 0" size="1"/>' + wall(2), mount, state=state, frame=frame, outputs=["normal", "point", "geom_id", "body_id"])
+    image = shoot(
+        kernel,
+        '<geom pos="-9 0 0" size="1"/>' + wall(2),
+        mount,
+        state=state,
+        frame=frame,
+        outputs=["normal", "point", "geom_id", "body_id"],
+    )
     assert image["normal"].shape == image["point"].shape == (1, 3, 2, 2)
     close(image["normal"][0].permute(1, 2, 0), normal)
     close(image["point"].mean((0, 2, 3)), centre)
@@ -88,7 +98,10 @@ def test_flat_is_the_native_image_by_rows(kernel):
     assert all(torch.equal(flat[key], native[key].flatten(1)) for key in ("depth", "normal", "valid"))
 
 
-@pytest.mark.parametrize(("convention", "axes"), [("ros", [(0, -1, 0), (0, 0, -1), (1, 0, 0)]), ("opengl", [(0, -1, 0), (0, 0, 1), (-1, 0, 0)])])
+@pytest.mark.parametrize(
+    ("convention", "axes"),
+    [("ros", [(0, -1, 0), (0, 0, -1), (1, 0, 0)]), ("opengl", [(0, -1, 0), (0, 0, 1), (-1, 0, 0)])],
+)
 def test_conventions_describe_the_same_camera(kernel, convention, axes):
     quat = Rotation.from_matrix(np.transpose(axes)).as_quat(scalar_first=True)
     world, state = FLOOR + '<geom size="1" pos="2 1 2"/>', posed([(0, 0, 1)])
@@ -98,7 +111,10 @@ def test_conventions_describe_the_same_camera(kernel, convention, axes):
 
 
 def test_sites_and_static_mounts_need_no_state():
-    scene = scene_of(wall(2) + '<body name="post" pos="0.5 0 0" euler="0 0 90"><site name="eye" pos="0 -0.25 0" euler="0 0 -90"/></body>')
+    scene = scene_of(
+        wall(2)
+        + '<body name="post" pos="0.5 0 0" euler="0 0 90"><site name="eye" pos="0 -0.25 0" euler="0 0 -90"/></body>'
+    )
     camera = DepthCamera(scene, Mount.from_site("eye", pos=(0.25, 0, 0)), SQUARE, max_distance=9)
     assert camera.in_keys == []
     depth = camera(TensorDict(batch_size=[3]))["depth"]
@@ -119,14 +135,19 @@ def test_an_mjcf_camera_sees_what_mujocos_rangefinder_does():
 
 
 def test_an_mjcf_principal_point_matches_mujocos_frustum():
-    model = model_of('<camera name="eye" resolution="40 30" sensorsize="0.008 0.006" focal="0.005 0.004" principal="0.001 0.0005"/>')
+    model = model_of(
+        '<camera name="eye" resolution="40 30" sensorsize="0.008 0.006" focal="0.005 0.004" principal="0.001 0.0005"/>'
+    )
     data, view, drawn = mujoco.MjData(model), mujoco.MjvCamera(), mujoco.MjvScene(model, 10)
     view.type, view.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, 0
     mujoco.mj_forward(model, data)
     mujoco.mjv_updateCamera(model, data, view, drawn)
     frustum, lens = drawn.camera[0], Pinhole.from_camera(torchray.Scene.from_mujoco(model), "eye")
     edges = [frustum.frustum_top, frustum.frustum_bottom, frustum.frustum_center, frustum.frustum_width]
-    close(np.array(edges) / frustum.frustum_near, [lens.cy / lens.fy, (lens.cy - 30) / lens.fy, (20 - lens.cx) / lens.fx, 20 / lens.fx])
+    close(
+        np.array(edges) / frustum.frustum_near,
+        [lens.cy / lens.fy, (lens.cy - 30) / lens.fy, (20 - lens.cx) / lens.fx, 20 / lens.fx],
+    )
 
 
 def test_intrinsics_agree_however_they_are_given():
@@ -136,7 +157,9 @@ def test_intrinsics_agree_however_they_are_given():
         Pinhole.from_aperture(width=64, height=36, focal_length=10, horizontal_aperture=20, vertical_aperture=11.25),
         Pinhole.from_aperture(width=64, height=36, focal_length=10, horizontal_aperture=20),
         Pinhole.from_matrix([32, 0, 32, 0, 32, 18, 0, 0, 1], width=64, height=36, opencv=False),
-        Pinhole.from_matrix([[320, 0, 319.5], [0, 320, 179.5], [0, 0, 1]], width=640, height=360, opencv=True).resized(width=64, height=36),
+        Pinhole.from_matrix([[320, 0, 319.5], [0, 320, 179.5], [0, 0, 1]], width=640, height=360, opencv=True).resized(
+            width=64, height=36
+        ),
     ):
         close(other.directions(), lens.directions(), 1e-6)
     corner = np.array([1, 31.5 / 32, 17.5 / 32])
@@ -178,20 +201,37 @@ def test_a_fisheye_sees_behind_itself_and_nothing_outside_its_circle(kernel):
         (lambda: Pinhole.from_fov(width=2, height=2, horizontal_deg=180), "horizontal_deg .* got 180"),
         (lambda: Pinhole.from_fov(width=2, height=2), "horizontal_deg, vertical_deg or both"),
         (lambda: Pinhole.from_matrix(np.transpose(K), width=2, height=2, opencv=True), "by rows"),
-        (lambda: Pinhole.from_matrix(K, width=64, height=40, opencv=True, radial_tangential=(-2, 0, 0, 0)), "folds over"),
+        (
+            lambda: Pinhole.from_matrix(K, width=64, height=40, opencv=True, radial_tangential=(-2, 0, 0, 0)),
+            "folds over",
+        ),
         (lambda: Pinhole.from_matrix(K, width=64, height=40, opencv=True, fisheye=(0, 0)), "4 coefficients; got 2"),
         (lambda: Mount("carrier", convention="usd"), "'ros', 'opengl'; got 'usd'"),
         (lambda: Mount("carrier", quat=(0, 0, 1)), r"quat .* \[4\]; got \[3\]"),
         (lambda: DepthCamera(on_carrier(), Mount("carier"), SQUARE, max_distance=1), "nearest are 'carrier'"),
         (lambda: DepthCamera(on_carrier(), Mount.from_site("imu"), SQUARE, max_distance=1), "no site matches 'imu'"),
         (lambda: DepthCamera(on_carrier(), "carrier", SQUARE, max_distance=1), "expected a Mount"),
-        (lambda: DepthCamera(scene_of('<camera name="c" mode="track"/>'), Mount.from_camera("c"), SQUARE, max_distance=1), "'track'"),
+        (
+            lambda: DepthCamera(
+                scene_of('<camera name="c" mode="track"/>'), Mount.from_camera("c"), SQUARE, max_distance=1
+            ),
+            "'track'",
+        ),
         (lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1, period=2), "num_envs"),
         (lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1, keys={"dept": "d"}), "got 'dept'"),
-        (lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1)(posed(np.zeros((1, 2, 3)))), r"\[envs, 2, 3\].*got \[1, 3, 3\]"),
+        (
+            lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1)(posed(np.zeros((1, 2, 3)))),
+            r"\[envs, 2, 3\].*got \[1, 3, 3\]",
+        ),
         (lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1)(posed(AT_ORIGIN).double()), "float32"),
-        (lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1)(posed(AT_ORIGIN).exclude("body_quat")), "no 'body_quat'"),
-        (lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1).to("meta")(posed(AT_ORIGIN)), "on cpu and the module on meta"),
+        (
+            lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1)(posed(AT_ORIGIN).exclude("body_quat")),
+            "no 'body_quat'",
+        ),
+        (
+            lambda: DepthCamera(on_carrier(), Mount(1), SQUARE, max_distance=1).to("meta")(posed(AT_ORIGIN)),
+            "on cpu and the module on meta",
+        ),
     ],
 )
 def test_bad_cameras_name_the_cause(make, message):

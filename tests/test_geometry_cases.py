@@ -7,7 +7,22 @@ import numpy as np
 import pytest
 
 import torchray
-from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, FLOOR, UP, X, about, cast, close, free_body, grid_mesh, posed, scene_of, wall
+from tests.helpers import (
+    CUBE_FACES,
+    CUBE_VERTICES,
+    DOWN,
+    FLOOR,
+    UP,
+    X,
+    about,
+    cast,
+    close,
+    free_body,
+    grid_mesh,
+    posed,
+    scene_of,
+    wall,
+)
 from torchray import HeightField, Mesh, Scene
 
 CUBE = Mesh(CUBE_VERTICES, CUBE_FACES)
@@ -127,7 +142,9 @@ def test_directions_of_any_length_give_metres(kernel):
     close(cast(kernel, scene, (0, 0, 0), np.outer([2, 1e-3, 1e-30, 1e30, 3e38], X))["distance"], 2)
 
 
-@pytest.mark.parametrize(("world", "distance", "hit"), [(wall(1.9), 1.9, True), (wall(2), 2, True), (wall(2.1), 2, False), ("", 2, False)])
+@pytest.mark.parametrize(
+    ("world", "distance", "hit"), [(wall(1.9), 1.9, True), (wall(2), 2, True), (wall(2.1), 2, False), ("", 2, False)]
+)
 def test_the_far_limit_is_inclusive(kernel, world, distance, hit):
     hits = cast(kernel, scene_of(world), (0, 0, 0), X, max_distance=2)
     assert hits["hit"] == hit
@@ -143,14 +160,26 @@ def test_surfaces_nearer_than_the_near_limit_are_transparent(kernel, solid):
 
 def test_a_miss_has_the_documented_values(kernel):
     hits = cast(kernel, scene_of(FLOOR), (1, 2, 3), (0, 0, 2), max_distance=7)
-    expected = {"distance": 7, "hit": False, "point": (1, 2, 10), "normal": 0, "geom_id": -1, "body_id": -1, "face_id": -1}
+    expected = {
+        "distance": 7,
+        "hit": False,
+        "point": (1, 2, 10),
+        "normal": 0,
+        "geom_id": -1,
+        "body_id": -1,
+        "face_id": -1,
+    }
     for name, value in expected.items():
         close(hits[name], value)
 
 
 @pytest.mark.parametrize(
     ("excluded", "distance"),
-    [({"exclude_bodies": ["torso"]}, 0.05), ({"exclude_geoms": ["housing"]}, 0.3), ({"exclude_subtrees": ["torso"]}, 2)],
+    [
+        ({"exclude_bodies": ["torso"]}, 0.05),
+        ({"exclude_geoms": ["housing"]}, 0.3),
+        ({"exclude_subtrees": ["torso"]}, 2),
+    ],
 )
 def test_excluding_a_body_keeps_its_children(kernel, excluded, distance):
     parts = '<body><geom name="housing" size="0.05"/></body><body><geom size="0.1" pos="0.4 0 0"/></body>'
@@ -223,8 +252,17 @@ def test_axial_rays_meet_the_ends_of_capsules_and_cylinders(kernel):
 @pytest.mark.parametrize(
     ("world", "rest", "name"),
     [
-        ('<geom name="blob" type="sdf" mesh="m"/>', '<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset>', "blob"),
-        ('<flexcomp name="cloth" type="grid" count="3 3 1" spacing=".1 .1 .1" dim="2"><edge equality="true"/></flexcomp>', "", "cloth"),
+        (
+            '<geom name="blob" type="sdf" mesh="m"/>',
+            '<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset>',
+            "blob",
+        ),
+        (
+            '<flexcomp name="cloth" type="grid" count="3 3 1" spacing=".1 .1 .1" dim="2">'
+            '<edge equality="true"/></flexcomp>',
+            "",
+            "cloth",
+        ),
     ],
 )
 def test_unsupported_geometry_is_refused_by_name_until_it_is_left_out(world, rest, name):

@@ -38,7 +38,11 @@ def test_distance_and_point_in_every_mode(device, name):
 
     module = RayCast(torchray.Scene.from_mujoco(model), max_distance=9, outputs=["distance", "point"]).to(device)
     tensors = {key: floats(value).to(device) for key, value in arrays.items()}
-    x, tangent, weights = tensors[name], floats(tangent).to(device), floats(rng.normal(size=expected.shape) * steady[:, None]).to(device)
+    x, tangent, weights = (
+        tensors[name],
+        floats(tangent).to(device),
+        floats(rng.normal(size=expected.shape) * steady[:, None]).to(device),
+    )
 
     def outputs(x):
         hits = module(TensorDict(tensors | {name: x}, batch_size=[1]))
@@ -48,7 +52,10 @@ def test_distance_and_point_in_every_mode(device, name):
     assert torch.equal(value, outputs(x))
     np.testing.assert_allclose(forward.cpu()[steady], expected[steady], rtol=5e-3, atol=1e-3)
     leaf = x.clone().requires_grad_()
-    for gradient in (torch.autograd.grad((outputs(leaf) * weights).sum(), leaf)[0], torch.func.grad(lambda x: (outputs(x) * weights).sum())(x)):
+    for gradient in (
+        torch.autograd.grad((outputs(leaf) * weights).sum(), leaf)[0],
+        torch.func.grad(lambda x: (outputs(x) * weights).sum())(x),
+    ):
         close((gradient * tangent).sum(), (weights * forward).sum(), 1e-2)
 
 
@@ -56,10 +63,15 @@ def test_distance_and_point_in_every_mode(device, name):
 @pytest.mark.parametrize("options", [{}, {"num_envs": 2}])
 def test_mounts_and_carriers(kind, options):
     scene = on_carrier('<geom type="plane" size="0 0 1" zaxis="0.2 0.1 1"/>')
-    mount, state = Mount(1, pos=torch.nn.Parameter(floats([0.1, 0.2, 0])), quat=torch.nn.Parameter(floats(about("y", 60)))), moving(2, 0.1)
+    mount, state = (
+        Mount(1, pos=torch.nn.Parameter(floats([0.1, 0.2, 0])), quat=torch.nn.Parameter(floats(about("y", 60)))),
+        moving(2, 0.1),
+    )
     sensor = {
         "depth": lambda: DepthCamera(scene, mount, LENS, max_distance=9, **options),
-        "range": lambda: Lidar(scene, mount, patterns.spinning(elevations_deg=[0], columns=5, horizontal_deg=40), max_distance=9, **options),
+        "range": lambda: Lidar(
+            scene, mount, patterns.spinning(elevations_deg=[0], columns=5, horizontal_deg=40), max_distance=9, **options
+        ),
         "height": lambda: HeightScan(scene, mount, [(0.5, 0.2), (0, 1)], max_distance=9, **options),
     }[kind]()
     inputs = [*sensor.parameters(), state["body_pos"].requires_grad_(), state["body_quat"].requires_grad_()]
@@ -75,15 +87,23 @@ def test_mounts_and_carriers(kind, options):
 
 
 def test_torch_func_reaches_a_mount_through_functional_call():
-    camera, state = DepthCamera(on_carrier(wall(2)), Mount(1, pos=torch.nn.Parameter(torch.zeros(3))), LENS, max_distance=9), posed([(0, 0, 0)])
+    camera, state = (
+        DepthCamera(on_carrier(wall(2)), Mount(1, pos=torch.nn.Parameter(torch.zeros(3))), LENS, max_distance=9),
+        posed([(0, 0, 0)]),
+    )
     ((name, pos),) = camera.named_parameters()
     for jacobian in (torch.func.jacrev, torch.func.jacfwd):
-        close(jacobian(lambda pos: torch.func.functional_call(camera, {name: pos}, (state.copy(),))["depth"])(pos), (-1, 0, 0))
+        close(
+            jacobian(lambda pos: torch.func.functional_call(camera, {name: pos}, (state.copy(),))["depth"])(pos),
+            (-1, 0, 0),
+        )
 
 
 def test_a_learned_mount_is_shared_with_a_compiled_pipeline():
     mount = Mount(1, pos=torch.nn.Parameter(torch.zeros(3)))
-    pipeline = torchray.Pipeline(DepthCamera(on_carrier(wall(2)), mount, LENS, max_distance=9), torchray.nn.Normalize(0, 4), num_envs=1)
+    pipeline = torchray.Pipeline(
+        DepthCamera(on_carrier(wall(2)), mount, LENS, max_distance=9), torchray.nn.Normalize(0, 4), num_envs=1
+    )
     torch.compile(pipeline, fullgraph=True)(posed([(0, 0, 0)]))["depth"].mean().backward()
     close(mount.pos.grad, (-0.25, 0, 0))
 
@@ -91,16 +111,24 @@ def test_a_learned_mount_is_shared_with_a_compiled_pipeline():
 def test_misses_and_bad_numbers_give_zero_gradients():
     scene = torchray.Scene.from_arrays(["sphere", "sphere"], size=[1, 1], body=[1, 2])
     state = posed([[(3, 0, 0), (np.nan, 0, 0)]])
-    state["origins"], state["directions"] = floats([[(0, 0, 0)] * 3 + [(np.inf, 0, 0)]]), floats([[X, (0, 1, 0), (0, 0, 0), X]])
+    state["origins"], state["directions"] = (
+        floats([[(0, 0, 0)] * 3 + [(np.inf, 0, 0)]]),
+        floats([[X, (0, 1, 0), (0, 0, 0), X]]),
+    )
     inputs = [state[name].requires_grad_() for name in NAMES]
-    origins, directions, pos, quat = torch.autograd.grad(RayCast(scene, max_distance=9)(state)["distance"].sum(), inputs)
+    origins, directions, pos, quat = torch.autograd.grad(
+        RayCast(scene, max_distance=9)(state)["distance"].sum(), inputs
+    )
     close(origins[0, :, 0], [-1, 0, 0, 0])
     close(pos[0, :, 0], [0, 1, 0])
     close(torch.cat([directions.flatten(), quat.flatten()]), 0)
 
 
 def test_unused_gradients_cost_nothing():
-    cast, state = RayCast(on_carrier(FLOOR), max_distance=9), TensorDict(origins=torch.ones(1, 1, 3), directions=-torch.ones(1, 1, 3), batch_size=[1])
+    cast, state = (
+        RayCast(on_carrier(FLOOR), max_distance=9),
+        TensorDict(origins=torch.ones(1, 1, 3), directions=-torch.ones(1, 1, 3), batch_size=[1]),
+    )
     for tracked, enabled in ((False, True), (True, False)):
         state["origins"].requires_grad_(tracked)
         with torch.set_grad_enabled(enabled), torch.profiler.profile() as profile:

@@ -11,7 +11,9 @@ GRID = patterns.grid(size=(1.6, 1.0), resolution=0.1)
 
 
 def scan(kernel, world, state, points=((0, 0),), mount=None, **options):
-    sensor = HeightScan(on_carrier(world), mount or Mount("carrier"), points, max_distance=5, kernel=kernel.name, **options)
+    sensor = HeightScan(
+        on_carrier(world), mount or Mount("carrier"), points, max_distance=5, kernel=kernel.name, **options
+    )
     return run(sensor.to(kernel.device), state)
 
 
@@ -47,7 +49,9 @@ def test_a_heading_is_defined_when_the_body_points_straight_down_or_up(kernel, p
     close(result["point"], [(-0.3 * np.sign(pitch), 0, 0), (-0.3 * np.sign(pitch), 1, 0)])
 
 
-@pytest.mark.parametrize(("alignment", "tilt_rays"), [("heading", False), ("world", False), ("full", False), ("full", True)])
+@pytest.mark.parametrize(
+    ("alignment", "tilt_rays"), [("heading", False), ("world", False), ("full", False), ("full", True)]
+)
 def test_alignments_over_a_slope(kernel, alignment, tilt_rays):
     angles, points = np.array([[2.0, 0.3, -0.2], [-1.0, -0.4, 0.5]]), np.array([(0.3, 0.1, 0), (-0.2, 0.4, 0.1)])
     bodies, offset, normal = Rotation.from_euler("ZYX", angles), np.array([0.1, 0.2, 0.3]), np.array([-0.1, -0.2, 1])
@@ -55,8 +59,13 @@ def test_alignments_over_a_slope(kernel, alignment, tilt_rays):
     options = {"alignment": alignment, "tilt_rays": tilt_rays, "lift": 2, "outputs": ["height", "point", "normal"]}
     result = scan(kernel, SLOPE, state, points, Mount("carrier", pos=offset), **options)
     for env, body in enumerate(bodies):
-        turn = {"heading": Rotation.from_euler("z", angles[env, 0]), "world": Rotation.identity(), "full": body}[alignment]
-        centre, down = body.apply(offset) + np.array([0, 0, 1]), turn.apply([0, 0, -1]) if tilt_rays else np.array([0, 0, -1])
+        turn = {"heading": Rotation.from_euler("z", angles[env, 0]), "world": Rotation.identity(), "full": body}[
+            alignment
+        ]
+        centre, down = (
+            body.apply(offset) + np.array([0, 0, 1]),
+            turn.apply([0, 0, -1]) if tilt_rays else np.array([0, 0, -1]),
+        )
         starts = centre + turn.apply(points) + (0, 0, 2)
         hits = starts - (starts @ normal / (down @ normal))[:, None] * down
         close(result["point"][env], hits)
@@ -69,7 +78,9 @@ def test_four_feet_in_one_launch_equal_four_sensors(device, alignment):
     scene = scene_of(SLOPE + "".join(free_body(f"foot{i}") for i in range(4)))
     mounts, ring = [Mount(f"foot{i}", pos=(0.1 * i, 0, 0)) for i in range(4)], patterns.rings([0.1, 0.2], points=[3, 6])
     state = posed(torch.rand(3, 4, 3) + 1, torch.randn(3, 4, 4))
-    together, *alone = (HeightScan(scene, mount, ring, max_distance=5, alignment=alignment).to(device) for mount in (mounts, *mounts))
+    together, *alone = (
+        HeightScan(scene, mount, ring, max_distance=5, alignment=alignment).to(device) for mount in (mounts, *mounts)
+    )
     with torch.profiler.profile() as profile:
         heights = run(together, state)["height"]
     assert [event.name for event in profile.events()].count("torchray::cast") == 1
@@ -88,7 +99,10 @@ def test_rings():
         (lambda: patterns.grid(size=(1.65, 1), resolution=0.1), "1.65 .* use 1.6 or 1.7"),
         (lambda: patterns.grid(size=(1, 1), resolution=0), "resolution must be above 0"),
         (lambda: HeightScan(on_carrier(), Mount(1), GRID.T, max_distance=1), r"got \[2, 187\]"),
-        (lambda: HeightScan(on_carrier(), Mount(1), GRID, max_distance=1, alignment="yaw"), "'heading', 'full', 'world'"),
+        (
+            lambda: HeightScan(on_carrier(), Mount(1), GRID, max_distance=1, alignment="yaw"),
+            "'heading', 'full', 'world'",
+        ),
         (lambda: HeightScan(on_carrier(), Mount(1), GRID, max_distance=1, tilt_rays=True), "alignment='full'"),
     ],
 )

@@ -12,7 +12,12 @@ from torchray import nn
 
 QUAT = (0.9135367613, 0.0043633093, 0.4067366431, 0)
 CONFIGURATIONS = {
-    "parkour": {"size": (64, 36), "fov": (89.51, 58.29), "pos": (0.0487988662, 0.01, 0.4378029938), "range": (0.1, 2.5)},
+    "parkour": {
+        "size": (64, 36),
+        "fov": (89.51, 58.29),
+        "pos": (0.0487988662, 0.01, 0.4378029938),
+        "range": (0.1, 2.5),
+    },
     "shadowing": {"size": (48, 27), "fov": (87, 58), "pos": (0.0487988662, 0.015, 0.4378029938), "range": (0.05, 1e6)},
 }
 
@@ -27,11 +32,19 @@ def camera_of(name, scene, body, **options):
 def stages_of(name):
     if name == "shadowing":
         return nn.Normalize(0, 2), nn.Crop(top=2, bottom=2, left=2, right=2), nn.Resize(18, 32)
-    return nn.Crop(top=18, left=16, right=16), nn.GaussianBlur(3, sigma=1), nn.Normalize(0, 2.5), nn.History(8, stride=5, delay=1)
+    return (
+        nn.Crop(top=18, left=16, right=16),
+        nn.GaussianBlur(3, sigma=1),
+        nn.Normalize(0, 2.5),
+        nn.History(8, stride=5, delay=1),
+    )
 
 
 def test_the_parkour_camera_over_a_floor(kernel):
-    camera, state = camera_of("parkour", on_carrier(FLOOR), "carrier", kernel=kernel.name).to(kernel.device), posed([(0, 0, 0.9)])
+    camera, state = (
+        camera_of("parkour", on_carrier(FLOOR), "carrier", kernel=kernel.name).to(kernel.device),
+        posed([(0, 0, 0.9)]),
+    )
     image = run(camera, state)
     assert (~image["valid"]).sum() == 778
     close(image["depth"][0, 0, [8, 9, 18, 18, 35], [32, 32, 32, 63, 0]], [2.5, 2.359141, 1.775162, 1.757307, 1.218298])
@@ -47,7 +60,11 @@ def exact_depth(name, model, data, body):
     turn, geom, normal = np.zeros(9), np.zeros(1, np.int32), np.zeros(3)
     mujoco.mju_quat2Mat(turn, np.array(QUAT) / np.linalg.norm(QUAT))
     frame = data.xmat[body].reshape(3, 3)
-    origin, turn, groups = data.xpos[body] + frame @ pos, frame @ turn.reshape(3, 3), np.array([1, 1, 1, 0, 0, 0], np.uint8)
+    origin, turn, groups = (
+        data.xpos[body] + frame @ pos,
+        frame @ turn.reshape(3, 3),
+        np.array([1, 1, 1, 0, 0, 0], np.uint8),
+    )
     fx, fy = np.array([width, height]) / 2 / np.tan(np.radians(fov) / 2)
     depth, limbs = np.full((height, width), float(far)), 0
     for i, j in np.ndindex(height, width):

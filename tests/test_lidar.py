@@ -17,7 +17,9 @@ def lidar(beams=FAN, world=ROOM, mount=None, **options):
 
 def test_straight_down_level_and_straight_up(kernel):
     beams = patterns.Beams(0.0, np.radians([-90, 0, 90]))
-    scan = run(lidar(beams, FLOOR, outputs=["range", "point"], kernel=kernel.name).to(kernel.device), posed([(0, 0, 1)]))
+    scan = run(
+        lidar(beams, FLOOR, outputs=["range", "point"], kernel=kernel.name).to(kernel.device), posed([(0, 0, 1)])
+    )
     close(scan["range"], [1, 20, 20])
     close(scan["valid"], [True, False, False])
     close(scan["point"], [(0, 0, -1), (20, 0, 0), (0, 0, 20)])
@@ -56,7 +58,9 @@ def test_ranges_and_points_in_every_frame_agree_with_mujoco(kernel):
     offset, tilt = np.array([0.1, 0.2, 0.3]), Rotation.from_quat(about("x", 170), scalar_first=True)
     mount = Mount("carrier", pos=offset, quat=about("x", 170))
     scans = {
-        frame: run(lidar(mount=mount, outputs=["range", "point"], frame=frame, kernel=kernel.name).to(kernel.device), state)
+        frame: run(
+            lidar(mount=mount, outputs=["range", "point"], frame=frame, kernel=kernel.name).to(kernel.device), state
+        )
         for frame in ("sensor", "body", "world")
     }
     for env in range(2):
@@ -65,7 +69,11 @@ def test_ranges_and_points_in_every_frame_agree_with_mujoco(kernel):
         distance = mj_rays(model, data, origin, (body * tilt).apply(beams))[0]
         close(scans["sensor"]["range"][env], distance.reshape(3, 24), 1e-3)
         local = beams * distance[:, None]
-        for frame, points in (("sensor", local), ("body", offset + tilt.apply(local)), ("world", origin + (body * tilt).apply(local))):
+        for frame, points in (
+            ("sensor", local),
+            ("body", offset + tilt.apply(local)),
+            ("world", origin + (body * tilt).apply(local)),
+        ):
             close(scans[frame]["point"][env].flatten(0, 1), points, 1e-3)
 
 
@@ -79,7 +87,10 @@ def test_beams_may_start_off_centre():
 def test_sectors_hold_the_nearest_return(device):
     state, options = moving(3), {"world": ROOM, "max_distance": 2.5}
     ranges = run(lidar(**options), state)["range"]
-    for sectors, expected in ((4, ranges.reshape(3, 3, 4, 6).amin((1, 3))), ((3, 2), ranges.reshape(3, 3, 2, 12).amin(3))):
+    for sectors, expected in (
+        (4, ranges.reshape(3, 3, 4, 6).amin((1, 3))),
+        ((3, 2), ranges.reshape(3, 3, 2, 12).amin(3)),
+    ):
         scan = run(lidar(outputs=["sectors"], sectors=sectors, **options).to(device), state)
         close(scan["sectors"], expected, 1e-4)
         close(scan["valid"], expected < 2.5)
@@ -114,14 +125,20 @@ def test_the_mid360_fills_its_field_of_view_without_repeating():
 
 @pytest.mark.parametrize("sweep", [1.0, 0.4])
 def test_each_column_is_cast_from_its_own_moment(device, sweep):
-    sensor, still = lidar(outputs=["range", "point"], frame="world", sweep=sweep, num_envs=2).to(device), lidar(outputs=["range", "point"], frame="world")
+    sensor, still = (
+        lidar(outputs=["range", "point"], frame="world", sweep=sweep, num_envs=2).to(device),
+        lidar(outputs=["range", "point"], frame="world"),
+    )
     before, after = moving(2), moving(2)
     after["body_quat"][0] *= -1
     close(run(sensor, before)["range"], run(still, before)["range"], 1e-3)
     scan = run(sensor, after.set("reset", torch.tensor([False, True])))
     close(scan["range"][1], run(still, after)["range"][1], 1e-3)
     moments = 1 - sweep * (1 - np.arange(1, 25) / 24)
-    turns = Slerp([0, 1], Rotation.from_quat([before["body_quat"][0, 1].numpy(), after["body_quat"][0, 1].numpy()], scalar_first=True))
+    turns = Slerp(
+        [0, 1],
+        Rotation.from_quat([before["body_quat"][0, 1].numpy(), after["body_quat"][0, 1].numpy()], scalar_first=True),
+    )
     places = torch.lerp(before["body_pos"][0, 1], after["body_pos"][0, 1], torch.tensor(moments[:, None]).float())
     stops = run(still, posed(places, turns(moments).as_quat(scalar_first=True)))
     for key in ("range", "point"):

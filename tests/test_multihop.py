@@ -26,9 +26,19 @@ def is_far_ball(hits):
     return hits["geom_id"] == 2
 
 
-@pytest.mark.parametrize(("hops", "cull", "distances"), [(4, False, [9, 0.75]), (5, False, [2.75, 0.75]), (3, True, [2.75, 0.75])])
+@pytest.mark.parametrize(
+    ("hops", "cull", "distances"), [(4, False, [9, 0.75]), (5, False, [2.75, 0.75]), (3, True, [2.75, 0.75])]
+)
 def test_a_ray_still_rejected_after_its_hops_is_a_miss(kernel, hops, cull, distances):
-    module = MultiHop(scene_of(BALLS), is_far_ball, hops=hops, max_distance=9, outputs=OUTPUTS, cull_backfaces=cull, kernel=kernel.name)
+    module = MultiHop(
+        scene_of(BALLS),
+        is_far_ball,
+        hops=hops,
+        max_distance=9,
+        outputs=OUTPUTS,
+        cull_backfaces=cull,
+        kernel=kernel.name,
+    )
     hits = run(module.to(kernel.device), rays([(0, 0, 0), (2, 0, 0)]))
     close(hits["distance"], distances)
     close(hits["geom_id"], np.where(np.array(distances) < 9, 2, -1))
@@ -45,12 +55,17 @@ def test_rejecting_by_id_equals_leaving_those_geoms_out(device):
 
 def test_the_first_returns_agree_with_casting_mj_ray_again(device):
     model, datas, state = random_query(KINDS[:-1] * 2)
-    module = MultiReturn(torchray.Scene.from_mujoco(model), returns=3, max_distance=9, outputs=["distance", "geom_id", "normal"])
+    module = MultiReturn(
+        torchray.Scene.from_mujoco(model), returns=3, max_distance=9, outputs=["distance", "geom_id", "normal"]
+    )
     hits = run(module.to(device), state)
     assert hits["normal"].shape == (2, 300, 3, 3)
     assert (hits["geom_id"][..., 2] >= 0).float().mean() > 0.2
     for env, ray in np.ndindex(2, 300):
-        start, query = 0.0, (model, datas[env], state["origins"][env, ray : ray + 1], state["directions"][env, ray : ray + 1])
+        start, query = (
+            0.0,
+            (model, datas[env], state["origins"][env, ray : ray + 1], state["directions"][env, ray : ray + 1]),
+        )
         for k in range(3):
             distance, geom, _ = mj_rays(*query, min_distance=start, max_distance=9)
             close(hits["distance"][env, ray, k], distance[0], 1e-3)
@@ -65,7 +80,10 @@ def test_a_far_surface_is_not_returned_twice(kernel):
 
 def test_both_compile(device):
     scene, state = scene_of(BALLS), rays([(0, 0, 0)]).to(device)
-    for module, expected in ((MultiHop(scene, is_far_ball, hops=5, max_distance=9), 2.75), (MultiReturn(scene, returns=2, max_distance=9), [0.75, 1.25])):
+    for module, expected in (
+        (MultiHop(scene, is_far_ball, hops=5, max_distance=9), 2.75),
+        (MultiReturn(scene, returns=2, max_distance=9), [0.75, 1.25]),
+    ):
         close(torch.compile(module.to(device), fullgraph=True)(state.clone())["distance"], expected)
 
 

@@ -29,7 +29,13 @@ def spoil(stage, value, valid=None):
 
 def through_a_pipeline(stage, envs, device="cpu", **options):
     """Six frames of a camera that rises and sees floor and sky, alike in every environment."""
-    camera = DepthCamera(on_carrier(FLOOR), Mount(1, quat=about("y", 20)), Pinhole.from_fov(width=8, height=8, horizontal_deg=90), max_distance=MISS, **options)
+    camera = DepthCamera(
+        on_carrier(FLOOR),
+        Mount(1, quat=about("y", 20)),
+        Pinhole.from_fov(width=8, height=8, horizontal_deg=90),
+        max_distance=MISS,
+        **options,
+    )
     pipeline = Pipeline(camera, stage, num_envs=envs).to(device)
     return torch.stack([run(pipeline, posed([(0, 0, 1 + 0.01 * step)] * envs)) for step in range(6)])
 
@@ -98,7 +104,9 @@ def test_edge_hole_rate():
 def test_patches_are_rectangles_of_uniform_size_and_place():
     lost = ~spoil(nn.Patches(1, height=(2, 4), width=3, probability=0.8), torch.ones(4000, 1, 8, 7)).valid[:, 0].numpy()
     boxes = [box for image in lost for box in ndimage.find_objects(image.astype(int))]
-    tops, heights, lefts, widths = np.array([(r.start, r.stop - r.start, c.start, c.stop - c.start) for r, c in boxes]).T
+    tops, heights, lefts, widths = np.array(
+        [(r.start, r.stop - r.start, c.start, c.stop - c.start) for r, c in boxes]
+    ).T
     assert lost.sum() == (heights * widths).sum()
     close(len(boxes) / 4000, 0.8, 0.025)
     assert set(widths) == {3}
@@ -107,7 +115,13 @@ def test_patches_are_rectangles_of_uniform_size_and_place():
 
 
 @pytest.mark.parametrize(
-    ("options", "row"), [({}, [5, 5, MISS]), ({"band": (0, 0.5)}, [5, 2, MISS]), ({"on": "misses"}, [0.2, 2, 5]), ({"on": "all"}, [5, 5, 5])]
+    ("options", "row"),
+    [
+        ({}, [5, 5, MISS]),
+        ({"band": (0, 0.5)}, [5, 2, MISS]),
+        ({"on": "misses"}, [0.2, 2, 5]),
+        ({"on": "all"}, [5, 5, 5]),
+    ],
 )
 def test_patches_cover_what_they_are_told_to(options, row):
     image = torch.tensor([[[0.2, 2, 0]]])

@@ -21,18 +21,30 @@ def in_onnx_runtime(module, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime", reason="the onnx extra is not installed")
     torch.onnx.export(module, module.example_inputs(), tmp_path / "stages.onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "stages.onnx")
-    return lambda reading, memory: map(torch.from_numpy, session.run(None, {"reading": reading.numpy(), "memory": memory.numpy()}))
+    return lambda reading, memory: map(
+        torch.from_numpy, session.run(None, {"reading": reading.numpy(), "memory": memory.numpy()})
+    )
 
 
 @pytest.mark.parametrize("name", ["parkour", "shadowing"])
-@pytest.mark.parametrize("deploy", [lambda module, _: module, exported, in_onnx_runtime], ids=["eager", "export", "onnx"])
+@pytest.mark.parametrize(
+    "deploy", [lambda module, _: module, exported, in_onnx_runtime], ids=["eager", "export", "onnx"]
+)
 def test_the_robot_sees_what_training_did_less_the_noise(name, deploy, tmp_path):
     camera, stages = camera_of(name, SCENE, 1), (*stages_of(name), nn.Flatten(), torch.nn.Tanh())
     clean = Pipeline(camera, *stages, num_envs=1)
-    noisy = Pipeline(camera, stages[0], nn.d435(), nn.Latency(2), nn.Freeze(0.5, frames=2), *stages[1:], num_envs=8).on_robot()
+    noisy = Pipeline(
+        camera, stages[0], nn.d435(), nn.Latency(2), nn.Freeze(0.5, frames=2), *stages[1:], num_envs=8
+    ).on_robot()
     step, (_, memory) = deploy(noisy, tmp_path), noisy.example_inputs()
     # A real camera reports 0 where it sees nothing, and knows nothing of the simulated one's far limit.
-    real = torchray.DepthCamera(SCENE, torchray.Mount(1, pos=camera.rig.pos[0, 0].tolist(), quat=camera.rig.quat[0, 0].tolist()), camera.lens, max_distance=20, fill=0)
+    real = torchray.DepthCamera(
+        SCENE,
+        torchray.Mount(1, pos=camera.rig.pos[0, 0].tolist(), quat=camera.rig.quat[0, 0].tolist()),
+        camera.lens,
+        max_distance=20,
+        fill=0,
+    )
     for frame in range(60):
         state = moving(1, 0.1).set("reset", torch.tensor([frame == 45]))
         observation, memory = step(run(real, state)["depth"], memory * (frame != 45))

@@ -28,7 +28,9 @@ def inputs(envs=3, rays=37, device="cpu"):
 
 
 def run(kernel, **arguments):
-    moved = {name: value.to(kernel.device) if isinstance(value, torch.Tensor) else value for name, value in arguments.items()}
+    moved = {
+        name: value.to(kernel.device) if isinstance(value, torch.Tensor) else value for name, value in arguments.items()
+    }
     return [result.cpu() for result in cast(*SCENE.geometry(kernel.device), **moved, kernel_name=kernel.name)]
 
 
@@ -68,7 +70,10 @@ def test_a_pattern_with_poses_equals_its_rays_in_the_world(kernel):
     query, pos, quat = inputs(), torch.randn(3, 2, 3), torch.randn(3, 2, 4)
     pattern = {name: query[name][:1] for name in ("origins", "directions")}
     turns = floats(Rotation.from_quat(quat.flatten(0, 1), scalar_first=True).as_matrix()).unflatten(0, (3, 2)).mT
-    world = {"origins": (pattern["origins"] @ turns + pos[:, :, None]).flatten(1, 2), "directions": (pattern["directions"] @ turns).flatten(1, 2)}
+    world = {
+        "origins": (pattern["origins"] @ turns + pos[:, :, None]).flatten(1, 2),
+        "directions": (pattern["directions"] @ turns).flatten(1, 2),
+    }
     same(run(kernel, **query | pattern, frame_pos=pos, frame_quat=quat), run(kernel, **query | world), 1e-4)
 
 
@@ -81,7 +86,11 @@ def test_a_bad_frame_misses(kernel):
 
 
 def test_limits_per_ray_narrow_the_range(kernel):
-    query = inputs(1, 1) | {"origins": floats([[[2, 0, 3]] * 6]), "directions": floats([[[0, 0, -1]]]), "outputs": "distance"}
+    query = inputs(1, 1) | {
+        "origins": floats([[[2, 0, 3]] * 6]),
+        "directions": floats([[[0, 0, -1]]]),
+        "outputs": "distance",
+    }
     query |= {"body_pos": torch.zeros(1, 3, 3), "body_quat": torch.eye(4)[:1].expand(1, 3, 4)}
     near, far = floats([[0, 3, 4.5, 0, np.nan, 0]]), floats([[99, 99, 99, 1.5, 99, np.nan]])
     close(run(kernel, **query, near=near, far=far)[0], [2, 4, 5, 9, 9, 9])
@@ -91,7 +100,9 @@ def test_cast_into_leaves_inactive_rows_alone(kernel):
     geometry, first, second = SCENE.geometry(kernel.device), inputs(device=kernel.device), inputs(device=kernel.device)
     old, new = (cast(*geometry, **query, kernel_name=kernel.name) for query in (first, second))
     results = [result.clone() for result in old]
-    cast_into(results, torch.tensor([False, True, False], device=kernel.device), *geometry, **second, kernel_name=kernel.name)
+    cast_into(
+        results, torch.tensor([False, True, False], device=kernel.device), *geometry, **second, kernel_name=kernel.name
+    )
     same(results, [torch.stack([a[0], b[1], a[2]]) for a, b in zip(old, new, strict=True)])
 
 
@@ -129,7 +140,9 @@ def test_the_number_of_threads_does_not_matter(envs, rays):
 def test_python_threads_may_share_a_scene():
     queries = [inputs(4, 3000) for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        for query, results in zip(queries, pool.map(lambda query: cast(*SCENE.geometry(), **query), queries), strict=True):
+        for query, results in zip(
+            queries, pool.map(lambda query: cast(*SCENE.geometry(), **query), queries), strict=True
+        ):
             same(results, cast(*SCENE.geometry(), **query))
 
 

@@ -8,7 +8,11 @@ from torchray import TorchrayError, patterns
 
 AZIMUTH, ELEVATION = [0.5, 120.25, 359.0], [-7.0, 0.0, 51.5]
 LIVOX = "Time/s,Azimuth/deg,Zenith/deg\n1,0.5,97\n2,120.25,90\n3,359,38.5\n"
-INTRINSICS = {"beam_altitude_angles": [20.5, 3.0, -21.0], "beam_azimuth_angles": [4.2, -1.4, -4.1], "lidar_origin_to_beam_origin_mm": 15.8}
+INTRINSICS = {
+    "beam_altitude_angles": [20.5, 3.0, -21.0],
+    "beam_azimuth_angles": [4.2, -1.4, -4.1],
+    "lidar_origin_to_beam_origin_mm": 15.8,
+}
 
 
 def saved(tmp_path, content, name="my scan é.csv"):
@@ -69,7 +73,11 @@ def test_malformed_tables_name_the_value_and_the_remedy(tmp_path, text, options,
 
 
 def test_malformed_npy_files(tmp_path):
-    for table, message in ((np.zeros((2, 5)), r"\[beams, 2\]; got \[2, 5\]"), (np.array([[{}, {}]]), "no .npy array"), (np.array([[0, np.nan]]), "nan")):
+    for table, message in (
+        (np.zeros((2, 5)), r"\[beams, 2\]; got \[2, 5\]"),
+        (np.array([[{}, {}]]), "no .npy array"),
+        (np.array([[0, np.nan]]), "nan"),
+    ):
         np.save(tmp_path / "scan.npy", table)
         with pytest.raises(TorchrayError, match=message):
             patterns.read_angles(tmp_path / "scan.npy", unit="rad")
@@ -81,7 +89,10 @@ def test_malformed_npy_files(tmp_path):
     "metadata",
     [
         INTRINSICS | {"lidar_mode": "512x20"},
-        {"beam_intrinsics": INTRINSICS, "lidar_data_format": {"columns_per_frame": 512, "pixel_shift_by_row": [6, -2, -6]}},
+        {
+            "beam_intrinsics": INTRINSICS,
+            "lidar_data_format": {"columns_per_frame": 512, "pixel_shift_by_row": [6, -2, -6]},
+        },
     ],
 )
 def test_ouster_beams_follow_the_makers_formula(tmp_path, metadata):
@@ -103,8 +114,14 @@ def test_ouster_beams_follow_the_makers_formula(tmp_path, metadata):
         ("{", "is not JSON"),
         ("[]", "no 'beam_altitude_angles'"),
         (json.dumps(INTRINSICS), "lidar_mode is None.*pass columns="),
-        (json.dumps(INTRINSICS | {"lidar_mode": "512x10", "beam_azimuth_angles": [1]}), r"beam_azimuth_angles .* \[3\]; got \[1\]"),
-        (json.dumps(INTRINSICS | {"lidar_mode": "512x10", "beam_altitude_angles": ["a", "b", "c"]}), "numbers.*such as a"),
+        (
+            json.dumps(INTRINSICS | {"lidar_mode": "512x10", "beam_azimuth_angles": [1]}),
+            r"beam_azimuth_angles .* \[3\]; got \[1\]",
+        ),
+        (
+            json.dumps(INTRINSICS | {"lidar_mode": "512x10", "beam_altitude_angles": ["a", "b", "c"]}),
+            "numbers.*such as a",
+        ),
         (json.dumps(INTRINSICS | {"columns_per_frame": 10**12}), "columns .* 16384"),
     ],
 )

@@ -22,7 +22,13 @@ def camera(**options):
 
 
 def parkour(**options):
-    stages = nn.Crop(top=2, left=3), nn.GaussianBlur(3, sigma=1), nn.Resize(5, 6), nn.Normalize(0, 3), nn.History(3, stride=2, delay=1)
+    stages = (
+        nn.Crop(top=2, left=3),
+        nn.GaussianBlur(3, sigma=1),
+        nn.Resize(5, 6),
+        nn.Normalize(0, 3),
+        nn.History(3, stride=2, delay=1),
+    )
     return Pipeline(camera(**options), *stages, num_envs=ENVS)
 
 
@@ -35,7 +41,9 @@ class Agent(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.perception = parkour()
-        self.policy = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.ELU(), torch.nn.Flatten(), torch.nn.Linear(24, 5))
+        self.policy = torch.nn.Sequential(
+            torch.nn.Conv2d(3, 2, 3), torch.nn.ELU(), torch.nn.Flatten(), torch.nn.Linear(24, 5)
+        )
 
     def forward(self, state):
         return self.policy(self.perception(state)["depth"])
@@ -68,7 +76,9 @@ def saved_and_loaded(module):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)), saved_and_loaded])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)), saved_and_loaded]
+)
 @pytest.mark.parametrize("options", [{}, {"num_envs": ENVS, "period": 2}])
 def test_copies_carry_on_from_the_same_history_and_then_part(duplicate, options):
     pipeline = parkour(**options)
@@ -110,7 +120,13 @@ def test_half_precision_and_autocast_leave_perception_in_float32():
 def test_two_cameras_share_a_tensordict():
     scene = on_carrier(wall(2))
     front, back = (
-        DepthCamera(scene, Mount(1, pos=(x, 0, 0)), LENS, max_distance=9, keys={"depth": (name, "depth"), "valid": (name, "valid"), "body_pos": "xpos"})
+        DepthCamera(
+            scene,
+            Mount(1, pos=(x, 0, 0)),
+            LENS,
+            max_distance=9,
+            keys={"depth": (name, "depth"), "valid": (name, "valid"), "body_pos": "xpos"},
+        )
         for name, x in (("front", 1), ("back", -1))
     )
     mean = TensorDictModule(lambda a, b: (a + b) / 2, [("front", "depth"), ("back", "depth")], ["mean"])
@@ -142,7 +158,9 @@ def test_any_module_is_a_stage_and_construction_leaves_it_untouched():
 @pytest.mark.parametrize("before", [(), (nn.Normalize(0, 2),)])
 def test_a_crop_is_cast_and_gives_the_same_result(options, before, monkeypatch):
     crop = nn.Crop(top=5, bottom=1, left=2, right=4)
-    folded, whole = (Pipeline(camera(**options), *before, *barrier, crop, num_envs=ENVS) for barrier in ((), (torch.nn.Identity(),)))
+    folded, whole = (
+        Pipeline(camera(**options), *before, *barrier, crop, num_envs=ENVS) for barrier in ((), (torch.nn.Identity(),))
+    )
     for _ in range(3):
         state = random_state()
         assert (run(folded, state) == run(whole, state)).all()
@@ -186,7 +204,10 @@ def test_each_environment_has_its_own_delay_drawn_at_reset():
         (lambda: Pipeline(camera(), nn.Crop(top=12), num_envs=1), "top=12 .* 12 rows"),
         (lambda: Pipeline(camera(), nn.Resize(4, 4), nn.Crop(left=4), num_envs=1), "left=4 .* 4 columns"),
         (lambda: Pipeline(camera(flat=True), nn.Crop(top=1), num_envs=1), "flatten after it"),
-        (lambda: Pipeline(camera(), torch.nn.Linear(3, 3), num_envs=1), r"Linear cannot take torch.float32 \[envs, 1, 12, 16\]"),
+        (
+            lambda: Pipeline(camera(), torch.nn.Linear(3, 3), num_envs=1),
+            r"Linear cannot take torch.float32 \[envs, 1, 12, 16\]",
+        ),
         (lambda: Pipeline(camera(), nn.Flatten, num_envs=1), "instance of torch.nn.Module"),
         (lambda: Pipeline(camera(), torch.nn.ModuleList([nn.History(2)]), num_envs=1), "History inside ModuleList"),
         (lambda: Pipeline(camera(num_envs=2), num_envs=1), "num_envs=2, and the pipeline 1"),

@@ -27,7 +27,9 @@ def distance(rays=1, **options):
 def python(*arguments, **environment):
     kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment = kept | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *sys.path])} | environment
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 
@@ -53,7 +55,9 @@ def test_the_triton_path_needs_neither_warp_nor_mujoco():
     assert python("-c", blocked + CAST + "print(distance(kernel='triton'))", TRITON_INTERPRET="1").stdout == "2.0\n"
 
 
-@pytest.mark.parametrize("option", ["--cpu-flags=-target-cpu haswell", "--cpu-flags=", "--bounds-checks"], ids=["avx2", "sse2", "debug"])
+@pytest.mark.parametrize(
+    "option", ["--cpu-flags=-target-cpu haswell", "--cpu-flags=", "--bounds-checks"], ids=["avx2", "sse2", "debug"]
+)
 def test_the_cpu_kernel_is_right_when_built_another_way(option):
     if "haswell" in option and platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("AVX2 needs an x86 processor")
@@ -97,6 +101,11 @@ def test_the_demo_explains_bad_arguments(arguments, message, capsys):
 def test_the_benchmark_checks_what_it_times(tmp_path):
     from benchmarks import compare
 
-    assert compare.main(["--workloads", "height_scan", "--envs", "2", "--rounds", "1", "--alone", "--json", str(tmp_path / "r")]) == 0
+    assert (
+        compare.main(
+            ["--workloads", "height_scan", "--envs", "2", "--rounds", "1", "--alone", "--json", str(tmp_path / "r")]
+        )
+        == 0
+    )
     assert json.loads((tmp_path / "r").read_text())["workloads"]["height_scan"]["agreement"] == {"torchray": 1.0}
     assert compare.agreement(np.array([1.0, 1.0, np.inf, np.inf]), np.array([1.0, 1.002, np.inf, 3.0])) == 0.5

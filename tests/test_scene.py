@@ -19,7 +19,8 @@ ROBOT = f"""{FLOOR}
   <body name="left_thigh"><joint/><geom name="left_thigh" size="1" group="2"/>
     <body name="left_foot"><geom name="left_foot" size="1" group="9"/></body></body>
   <body name="right_thigh"><joint/><geom size="1" group="2"/></body></body>"""
-URDF = """<robot name="arm"><link name="base"/><joint name="j" type="continuous"><parent link="base"/><child link="tip"/></joint>
+URDF = """<robot name="arm"><link name="base"/>
+<joint name="j" type="continuous"><parent link="base"/><child link="tip"/></joint>
 <link name="tip"><collision><origin xyz="3 0 0"/><geometry><box size="2 2 2"/></geometry></collision></link></robot>"""
 
 
@@ -72,7 +73,11 @@ def test_every_source_gives_the_same_scene(tmp_path):
     expected = scene_of(ROBOT)
     for source in (path, str(path), mujoco.MjSpec.from_file(str(path))):
         scene = Scene.from_mujoco(source)
-        assert (scene.geom_names, scene.body_names, scene.kind) == (expected.geom_names, expected.body_names, expected.kind)
+        assert (scene.geom_names, scene.body_names, scene.kind) == (
+            expected.geom_names,
+            expected.body_names,
+            expected.kind,
+        )
         assert torch.equal(scene.geometry().geoms, expected.geometry().geoms)
 
 
@@ -134,12 +139,16 @@ def test_a_scene_cannot_be_changed():
 
 def test_a_mesh_is_stored_once_however_many_geoms_use_it():
     cube = Mesh(CUBE_VERTICES, CUBE_FACES)
-    assert Scene.from_arrays([cube] * 50).geometry().surfaces.shape == Scene.from_arrays([cube]).geometry().surfaces.shape
+    assert (
+        Scene.from_arrays([cube] * 50).geometry().surfaces.shape == Scene.from_arrays([cube]).geometry().surfaces.shape
+    )
 
 
 @pytest.mark.parametrize("target", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_sensors_share_geometry_on_every_device(target):
-    scene = Scene.from_arrays([Mesh(CUBE_VERTICES, CUBE_FACES), "plane", "sphere"], size=[None, None, 1], body=[0, 0, 1])
+    scene = Scene.from_arrays(
+        [Mesh(CUBE_VERTICES, CUBE_FACES), "plane", "sphere"], size=[None, None, 1], body=[0, 0, 1]
+    )
     lens, mount = torchray.Pinhole.from_fov(width=2, height=2, horizontal_deg=90), torchray.Mount(1)
     one, many = (torchray.DepthCamera(scene.select(), mount, lens, max_distance=1, num_envs=n) for n in (1, 4096))
     narrower = torchray.RayCast(scene.select(exclude_geoms=[1]), max_distance=1)

@@ -56,7 +56,9 @@ def test_history_equals_a_list_per_environment(seed):
         for env in range(3):
             episodes[env] = [x[env]] if reset[env] else [*episodes[env], x[env]]
             ages = [delay + stride * k for k in reversed(range(frames))]
-            assert torch.equal(output[env], torch.cat([episodes[env][max(len(episodes[env]) - 1 - age, 0)] for age in ages]))
+            assert torch.equal(
+                output[env], torch.cat([episodes[env][max(len(episodes[env]) - 1 - age, 0)] for age in ages])
+            )
 
 
 def test_history_stacks_what_is_no_image_on_a_new_axis():

@@ -38,7 +38,9 @@ each_sensor = pytest.mark.parametrize("kind", ["depth", "range", "height"])
 
 @each_sensor
 def test_only_rows_that_are_due_change(kernel, kind):
-    sensor = sensor_of(kind, num_envs=10, kernel=kernel.name, outputs=[kind, "point", "normal", "geom_id"]).to(kernel.device)
+    sensor = sensor_of(kind, num_envs=10, kernel=kernel.name, outputs=[kind, "point", "normal", "geom_id"]).to(
+        kernel.device
+    )
     first = run(sensor, moving(10, 0.1))
     second = run(sensor, at_heights([7] * 10, due=[env == 3 for env in range(10)]))
     others = torch.arange(10) != 3
@@ -63,7 +65,10 @@ def test_random_phases_spread_the_load():
 
 def test_a_row_that_is_masked_when_due_reads_at_the_next_chance():
     sensor = sensor_of("height", num_envs=1, period=2)
-    close(torch.cat([heights(sensor, at_heights([step], due=[step != 3]), "height") for step in range(1, 7)]), [1, 1, 1, 4, 4, 6])
+    close(
+        torch.cat([heights(sensor, at_heights([step], due=[step != 3]), "height") for step in range(1, 7)]),
+        [1, 1, 1, 4, 4, 6],
+    )
 
 
 @each_sensor
@@ -78,7 +83,9 @@ def test_a_reset_shows_at_once_in_every_history_slot(device, kind, options):
 
 
 @each_sensor
-@pytest.mark.parametrize("rows", [torch.tensor([False, True, True, False]), torch.tensor([2, 1]), [1, 2, 2], slice(1, 3), np.array([1, 2])])
+@pytest.mark.parametrize(
+    "rows", [torch.tensor([False, True, True, False]), torch.tensor([2, 1]), [1, 2, 2], slice(1, 3), np.array([1, 2])]
+)
 def test_exactly_the_rows_reset_draw_again(device, kind, rows):
     sensor, state = sensor_of(kind, num_envs=4, randomize=ERRORS).to(device), at_heights([1] * 4)
     before = run(sensor, state)[kind]
@@ -89,7 +96,10 @@ def test_exactly_the_rows_reset_draw_again(device, kind, rows):
 @each_sensor
 @pytest.mark.parametrize("options", [{}, {"num_envs": 2, "period": 5}])
 def test_construct_reset_and_read_before_any_step(kind, options):
-    for module in (sensor_of(kind, **options), Pipeline(sensor_of(kind, **options), nn.History(2, delay=3), num_envs=2)):
+    for module in (
+        sensor_of(kind, **options),
+        Pipeline(sensor_of(kind, **options), nn.History(2, delay=3), num_envs=2),
+    ):
         module.reset()
         module.reset([])
         close(heights(module, at_heights([1, 2]), kind), [1, 2])
@@ -122,18 +132,38 @@ def test_a_history_counts_frames_and_rows_that_are_not_due_keep_their_noise():
 def everything(kind, envs):
     options = {"num_envs": envs, "period": 2, "phase": "random", "randomize": ERRORS, "blind_distance": 0.1}
     scene = on_carrier(FLOOR + '<geom size="0.5" pos="1 0 0"/>')
-    timing = nn.Latency((0, 2), redraw=0.2), nn.Freeze(0.2, frames=(1, 3)), nn.Normalize(0, 5), nn.History(2, delay=(0, 1)), nn.Flatten()
+    timing = (
+        nn.Latency((0, 2), redraw=0.2),
+        nn.Freeze(0.2, frames=(1, 3)),
+        nn.Normalize(0, 5),
+        nn.History(2, delay=(0, 1)),
+        nn.Flatten(),
+    )
     if kind == "depth":
         lens = Pinhole(width=12, height=10, fx=9, fy=9, cx=6, cy=5, radial_tangential=(0.05, 0, 0.001, 0))
         options["randomize"] = Randomization(**vars(ERRORS) | {"focal_length": 0.05, "principal_point": 1})
         sensor = DepthCamera(scene, DOWNWARD, lens, max_distance=5, limit="depth", nominal_axis=True, **options)
-        noise = nn.d435(), nn.Patches(2, height=(1, 3), width=2), nn.BlindMargins(left=1), nn.Resize(4, 4, mode="nearest")
+        noise = (
+            nn.d435(),
+            nn.Patches(2, height=(1, 3), width=2),
+            nn.BlindMargins(left=1),
+            nn.Resize(4, 4, mode="nearest"),
+        )
         return Pipeline(sensor, nn.Crop(top=1), *noise, *timing, num_envs=envs)
     if kind == "sectors":
         beams, outputs = patterns.mid360(points_per_frame=64, frames=3), ["sectors", "point", "normal"]
-        sensor = Lidar(scene, DOWNWARD, beams, max_distance=5, outputs=outputs, sectors=8, sweep=1, frame="body", **options)
+        sensor = Lidar(
+            scene, DOWNWARD, beams, max_distance=5, outputs=outputs, sectors=8, sweep=1, frame="body", **options
+        )
     else:
-        sensor = HeightScan(scene, [Mount(1), Mount(1, pos=(1, 0, 0))], patterns.rings([0.2], points=4), max_distance=5, lift=1, **options)
+        sensor = HeightScan(
+            scene,
+            [Mount(1), Mount(1, pos=(1, 0, 0))],
+            patterns.rings([0.2], points=4),
+            max_distance=5,
+            lift=1,
+            **options,
+        )
     return Pipeline(sensor, nn.RangeNoise(0.01, quadratic=0.01), nn.Dropout(0.1), *timing, num_envs=envs)
 
 
@@ -144,10 +174,17 @@ def full_state(step, envs, device="cpu"):
 
 @pytest.mark.parametrize("kind", ["depth", "sectors", "height"])
 def test_every_option_compiles_to_one_graph_that_equals_eager(device, kind):
-    states, counter, results = [full_state(step, 5, device) for step in range(12)], CompileCounterWithBackend("inductor"), []
+    states, counter, results = (
+        [full_state(step, 5, device) for step in range(12)],
+        CompileCounterWithBackend("inductor"),
+        [],
+    )
     # Eager's random numbers, so that the two can be compared.
     with torch._inductor.config.patch(fallback_random=True):
-        for module in (everything(kind, 5).to(device), torch.compile(everything(kind, 5).to(device), fullgraph=True, backend=counter)):
+        for module in (
+            everything(kind, 5).to(device),
+            torch.compile(everything(kind, 5).to(device), fullgraph=True, backend=counter),
+        ):
             torch.manual_seed(1)
             results.append(torch.stack([module(state.clone())[kind] for state in states]))
     assert counter.frame_count == 1

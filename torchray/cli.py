@@ -19,7 +19,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     about = "step a robot over terrain with a depth camera and a small policy, and save what it sees"
     demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--model", dest="model_file", type=Path, metavar="FILE", help="MJCF or URDF (default: a quadruped)")
+    demo.add_argument(
+        "--model", dest="model_file", type=Path, metavar="FILE", help="MJCF or URDF (default: a quadruped)"
+    )
     demo.add_argument("--body", metavar="NAME", help="the body that carries the camera; needed with --model")
     demo.add_argument("--pos", type=float, nargs=3, metavar=("X", "Y", "Z"), help="the camera's place in that body")
     demo.add_argument("--envs", type=_count, default=24, help="environments (default: %(default)s)")

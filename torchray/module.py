@@ -23,7 +23,7 @@ class DeviceModule(torch.nn.Module):
         return self._anchor.device
 
     def _own(self, tensor: Tensor) -> Tensor:
-        """A copy on this device that can be updated in place: learners collect in `inference_mode` and reset outside."""
+        """A copy here that can be updated in place: learners collect in `inference_mode` and reset outside it."""
         with torch.inference_mode(False):
             return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
 

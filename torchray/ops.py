@@ -32,9 +32,9 @@ _QUERY = (
     "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
     "str kernel_name='auto'"
 )
-_library = torch.library.Library("torchray", "DEF")  # type: ignore[no-untyped-call]
-_library.define(f"cast({_QUERY}) -> Tensor[]")  # type: ignore[no-untyped-call]
-_library.define(f"cast_into(Tensor(a!)[] results, Tensor? active, {_QUERY}) -> ()")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("torchray", "DEF")
+_library.define(f"cast({_QUERY}) -> Tensor[]")
+_library.define(f"cast_into(Tensor(a!)[] results, Tensor? active, {_QUERY}) -> ()")
 
 
 class _Query:
@@ -96,7 +96,9 @@ class _Query:
             if not fits or (row and tensor.shape[1] != row[0]) or tensor.device != self.device:
                 raise TorchrayError("the first four tensors must be those of scene.geometry(device), unchanged")
 
-    def _spread(self, name: str, tensor: Any, axes: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Any:
+    def _spread(
+        self, name: str, tensor: Any, axes: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32
+    ) -> Any:
         if tensor is None:
             return None
         if tensor.dtype != dtype:
@@ -122,7 +124,9 @@ class _Query:
             dtype, tail = OUTPUTS[name]
             found = result.dtype, tuple(result.shape), result.device
             if found != (dtype, self.shape + tail, self.device) or not result.is_contiguous():
-                raise TorchrayError(f"{name} needs a contiguous tensor {dtype, self.shape + tail, self.device}; got {found}")
+                raise TorchrayError(
+                    f"{name} needs a contiguous tensor {dtype, self.shape + tail, self.device}; got {found}"
+                )
 
     def check_size(self) -> None:
         if 3 * self.shape[0] * self.shape[1] > MAX_ELEMENTS:
@@ -168,7 +172,9 @@ def _load_kernel(name: str, device: str) -> Kernel:
         package = "warp-lang" if error.name == "warp" else error.name
         raise UnsupportedError(f"casting on {device} needs {error.name}: pip install {package}") from error
     if name == "triton" and device == "cpu" and not module.INTERPRETED:
-        raise UnsupportedError("the triton kernel runs on the cpu only if TRITON_INTERPRET=1 is set before Python starts")
+        raise UnsupportedError(
+            "the triton kernel runs on the cpu only if TRITON_INTERPRET=1 is set before Python starts"
+        )
     kernel: Kernel = module.trace
     return kernel
 
@@ -203,8 +209,8 @@ def _cast_batches(info: Any, axes: Sequence[int | None], *arguments: Any) -> tup
     return [result.unflatten(0, (info.batch_size, envs)) for result in results], [0] * len(results)
 
 
-_library.impl("cast", _cast, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-_library.impl("cast_into", _cast_into, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("cast", _cast, "CompositeExplicitAutograd")
+_library.impl("cast_into", _cast_into, "CompositeExplicitAutograd")
 torch.library.register_fake("torchray::cast", lambda *arguments: _Query(None, *arguments).allocate(), lib=_library)
 torch.library.register_fake(
     "torchray::cast_into", lambda results, *arguments: _Query(*arguments).check_results(results), lib=_library

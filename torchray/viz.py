@@ -19,7 +19,9 @@ def save_depth_grid(depth: Tensor, path: Path, *, max_distance: float, columns: 
     columns, step_x, step_y = min(columns, count), ZOOM * width + GUTTER, ZOOM * height + GUTTER
     sheet = Image.new("RGB", (columns * step_x - GUTTER, -(-count // columns) * step_y - GUTTER), "white")
     for i, image in enumerate(nearness):
-        tile = ImageOps.colorize(Image.fromarray(image.repeat(ZOOM, 0).repeat(ZOOM, 1)), "#0b0724", "#fcf6b1", "#c73e4c")
+        tile = ImageOps.colorize(
+            Image.fromarray(image.repeat(ZOOM, 0).repeat(ZOOM, 1)), "#0b0724", "#fcf6b1", "#c73e4c"
+        )
         sheet.paste(tile, (i % columns * step_x, i // columns * step_y))
     try:
         sheet.save(path, format="PNG")

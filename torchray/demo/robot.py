@@ -50,7 +50,9 @@ def _add_part(spec: Any, body: Any, half: tuple[float, ...], pos: tuple[float, .
     slender = half[2] > half[0]
     kind = mujoco.mjtGeom.mjGEOM_CAPSULE if slender else mujoco.mjtGeom.mjGEOM_BOX
     size = (half[1], half[2], 0) if slender else half
-    body.add_geom(name=f"{body.name}_collision", type=kind, size=size, pos=pos, mass=mass, group=COLLISION_GROUP, conaffinity=0)
+    body.add_geom(
+        name=f"{body.name}_collision", type=kind, size=size, pos=pos, mass=mass, group=COLLISION_GROUP, conaffinity=0
+    )
 
 
 def rounded_box(half: tuple[float, ...], detail: int) -> tuple[Array, Array]:
@@ -64,7 +66,9 @@ def rounded_box(half: tuple[float, ...], detail: int) -> tuple[Array, Array]:
     turned = np.roll(grid, -1, axis=1)
     lower = np.stack([grid[:-2], grid[1:-1], turned[1:-1]], -1)
     upper = np.stack([grid[1:-1], turned[2:], turned[1:-1]], -1)
-    return points / np.linalg.norm(points, 4, axis=1, keepdims=True) * half, np.concatenate([lower, upper]).reshape(-1, 3)
+    return points / np.linalg.norm(points, 4, axis=1, keepdims=True) * half, np.concatenate([lower, upper]).reshape(
+        -1, 3
+    )
 
 
 def trot(time: float) -> Array:

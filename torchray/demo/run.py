@@ -28,7 +28,14 @@ PICTURED = 12
 
 
 def run(
-    *, model_file: Path | None, body: str | None, pos: list[float] | None, envs: int, steps: int, device: str, output: Path
+    *,
+    model_file: Path | None,
+    body: str | None,
+    pos: list[float] | None,
+    envs: int,
+    steps: int,
+    device: str,
+    output: Path,
 ) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("torch finds no CUDA device; use --device cpu")
@@ -41,7 +48,9 @@ def run(
     model = compile_model(spec)
     scene = Scene.from_mujoco(model)
     if body is None and model_file is not None:
-        raise TorchrayError(f"--model needs --body, the camera's; the model has {', '.join(filter(None, scene.body_names))}")
+        raise TorchrayError(
+            f"--model needs --body, the camera's; the model has {', '.join(filter(None, scene.body_names))}"
+        )
     body_id = scene.body_id(body or robot.TRUNK)
     uncastable = [geom for geom, kind in enumerate(scene.kind) if kind not in KINDS]
     if uncastable:
@@ -73,7 +82,9 @@ def run(
         elapsed = time.perf_counter() - start
         depth = camera(simulations.state().to(device))["depth"]
     rate = steps * envs * lens.width * lens.height / sensing
-    print(f"{steps} steps of {lens.width} x {lens.height} pixels took {elapsed:.1f} s, {sensing:.2f} s of it in the pipeline.")
+    print(
+        f"{steps} steps of {lens.width} x {lens.height} pixels took {elapsed:.1f} s, {sensing:.2f} s in the pipeline."
+    )
     print(f"{rate / 1e6:.1f} million rays a second, stages included.")
     save_depth_grid(depth[:PICTURED, 0], output, max_distance=MAX_DISTANCE, columns=3)
     print(f"Wrote {output}: near is bright, far is dark.")

@@ -71,5 +71,9 @@ class Simulations:
 
     def state(self) -> TensorDict:
         pos, quat = (np.array([getattr(data, name) for data in self.datas], np.float32) for name in ("xpos", "xquat"))
-        tensors = {"body_pos": torch.from_numpy(pos), "body_quat": torch.from_numpy(quat), "reset": torch.tensor(self.restarted)}
+        tensors = {
+            "body_pos": torch.from_numpy(pos),
+            "body_quat": torch.from_numpy(quat),
+            "reset": torch.tensor(self.restarted),
+        }
         return TensorDict(tensors, batch_size=[len(self.datas)])

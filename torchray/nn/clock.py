@@ -43,9 +43,13 @@ class Clock(DeviceModule):
         """Restart these rows at the next tick, when their new poses are known."""
         self.pending.logical_or_(row_mask(rows, self.num_envs, self.device))
 
-    def forward(self, envs: int, reset: Tensor | None = None, step: Tensor | None = None, due: Tensor | None = None) -> Tick:
+    def forward(
+        self, envs: int, reset: Tensor | None = None, step: Tensor | None = None, due: Tensor | None = None
+    ) -> Tick:
         if envs != self.num_envs:
-            raise TorchrayError(f"this module keeps state for {self.num_envs} environments, but got {envs}; set num_envs")
+            raise TorchrayError(
+                f"this module keeps state for {self.num_envs} environments, but got {envs}; set num_envs"
+            )
         reset = self.pending.clone() if reset is None else self.pending | self._per_row("reset", reset)
         self.pending.zero_()
         if step is None:
@@ -79,7 +83,7 @@ class Clock(DeviceModule):
 
 
 def row_mask(rows: Rows, envs: int, device: torch.device) -> Tensor:
-    """From a mask, ids or a slice; None is every row. Ids on a GPU are not read back, and those out of range name no row."""
+    """From a mask, ids or a slice; None is all. Ids on a GPU are not read back: those out of range name no row."""
     mask = torch.zeros(envs + 1, dtype=torch.bool, device=device)
     if rows is None or isinstance(rows, slice):
         mask[:envs][rows or slice(None)] = True

@@ -37,7 +37,9 @@ class EdgeHoles(Noise):
     An edge lies between two neighbours that differ by more than `threshold`, or of which one is a miss.
     """
 
-    def __init__(self, threshold: float, *, probability: float = 1.0, width: int = 1, fill: float | None = None) -> None:
+    def __init__(
+        self, threshold: float, *, probability: float = 1.0, width: int = 1, fill: float | None = None
+    ) -> None:
         super().__init__()
         self.threshold = checks.positive("threshold", threshold)
         self.probability = checks.probability("probability", probability)
@@ -45,14 +47,15 @@ class EdgeHoles(Noise):
 
     def spoil(self, reading: Reading) -> Reading:
         value, valid, _ = reading
-        near_edge = torch.zeros_like(valid)
+        edges_near = torch.zeros_like(value)
         for axis, length in zip((-2, -1), image_size(self, value), strict=True):
             before, after = valid.narrow(axis, 0, length - 1), valid.narrow(axis, 1, length - 1)
             edge = (before != after) | before & (value.diff(dim=axis).abs() > self.threshold)
-            padded = F.pad(edge, [0, 0] * (axis == -2) + [self.width] * 2)
+            # As floats, because Inductor cannot compile the padding of a computed mask.
+            padded = F.pad(edge.to(value.dtype), [0, 0] * (axis == -2) + [self.width] * 2)
             for start in range(2 * self.width):
-                near_edge = near_edge | padded.narrow(axis, start, length)
-        return lose(reading, valid & near_edge & _chance(value, self.probability), self.fill)
+                edges_near = edges_near + padded.narrow(axis, start, length)
+        return lose(reading, valid & (edges_near > 0) & _chance(value, self.probability), self.fill)
 
 
 class Patches(Noise):
@@ -87,7 +90,9 @@ class Patches(Noise):
         covered = (rows[..., None] & columns[..., None, :]).any(1)
         covered = covered.reshape(value.shape[0], *[1] * (value.dim() - 3), height, width)
         returns = returns_in(self.band, reading)
-        return lose(reading, covered & {"returns": returns, "misses": ~valid, "all": returns | ~valid}[self.on], self.fill)
+        return lose(
+            reading, covered & {"returns": returns, "misses": ~valid, "all": returns | ~valid}[self.on], self.fill
+        )
 
     def _stretches(self, sizes: tuple[int, int], length: int, like: Tensor) -> Tensor:
         """Masks [envs, count, length] of one run of pixels each."""
@@ -101,11 +106,14 @@ class Patches(Noise):
 class BlindMargins(Margins, Noise):
     """Loses the returns within this many pixels of each side."""
 
-    def __init__(self, *, top: int = 0, bottom: int = 0, left: int = 0, right: int = 0, fill: float | None = None) -> None:
+    def __init__(
+        self, *, top: int = 0, bottom: int = 0, left: int = 0, right: int = 0, fill: float | None = None
+    ) -> None:
         super().__init__(top=top, bottom=bottom, left=left, right=right)
         self.fill = checks.fill(fill)
 
     def spoil(self, reading: Reading) -> Reading:
         rows, columns = self.window(reading.value)
-        seeing = F.pad(reading.valid[..., rows, columns], [self.left, self.right, self.top, self.bottom])
-        return lose(reading, reading.valid & ~seeing, self.fill)
+        row, column = (torch.arange(size, device=reading.value.device) for size in image_size(self, reading.value))
+        blind = ((row < rows.start) | (row >= rows.stop))[:, None] | (column < columns.start) | (column >= columns.stop)
+        return lose(reading, reading.valid & blind, self.fill)

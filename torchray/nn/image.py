@@ -82,7 +82,9 @@ class GaussianBlur(Stage):
         height, width = image_size(self, x)
         reach = self.size // 2
         if reach >= min(height, width):
-            raise TorchrayError(f"a blur of size {self.size} does not fit an image of {height} x {width}; use a smaller one")
+            raise TorchrayError(
+                f"a blur of size {self.size} does not fit an image of {height} x {width}; use a smaller one"
+            )
         # Sums of slices, unlike a convolution, stay float32 under autocast and TF32.
         blurred = F.pad(x.reshape(-1, 1, height, width), [reach] * 4, mode="reflect")
         for axis, length in ((2, height), (3, width)):

@@ -73,7 +73,10 @@ class StereoNoise(Noise):
         max_disparity: float = 1e9,
     ) -> None:
         super().__init__()
-        self.focal_length, self.baseline = checks.positive("focal_length", focal_length), checks.positive("baseline", baseline)
+        self.focal_length, self.baseline = (
+            checks.positive("focal_length", focal_length),
+            checks.positive("baseline", baseline),
+        )
         self.sigma, self.resolution = checks.number("sigma", sigma, least=0), checks.positive("resolution", resolution)
         self.max_disparity = checks.positive("max_disparity", max_disparity)
 

@@ -82,7 +82,9 @@ class Hold(Timed):
 
     def keep(self, reading: Reading, rows: Tensor) -> Reading:
         check_frame(self, reading.value, self.value)
-        return Reading(update_rows(self.value, rows, reading.value), update_rows(self.valid, rows, reading.valid), reading.miss)
+        return Reading(
+            update_rows(self.value, rows, reading.value), update_rows(self.valid, rows, reading.valid), reading.miss
+        )
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         return self.keep(reading, tick.due)
@@ -97,7 +99,8 @@ def check_frame(stage: Stage, value: Tensor, store: Tensor) -> None:
 def image_size(stage: Stage, x: Tensor) -> tuple[int, int]:
     if x.dim() < 3:
         raise TorchrayError(
-            f"{type(stage).__name__} needs images [envs, ..., H, W], but got {list(x.shape)}; flatten after it, not before"
+            f"{type(stage).__name__} needs images [envs, ..., H, W], but got {list(x.shape)}; "
+            "flatten after it, not before"
         )
     return x.shape[-2], x.shape[-1]
 

@@ -8,6 +8,11 @@ from torchray.module import update_rows
 from torchray.nn.clock import Tick
 from torchray.nn.stage import Hold, Reading, Timed, check_frame, draw_whole, whole_range
 
+# index_select, hidden from Inductor: its CPU code for bools takes longer than all the other stages together.
+_library = torch.library.Library("torchray", "FRAGMENT")
+_library.define("take_masks(Tensor masks, Tensor rows) -> Tensor")
+_library.impl("take_masks", lambda masks, rows: masks.index_select(0, rows), "CompositeExplicitAutograd")
+
 
 class _Ring(Timed):
     """Each row's recent frames. A reset clears nothing: no row reads further back than its episode goes."""
@@ -40,7 +45,8 @@ class _Ring(Timed):
         self.masks.index_copy_(0, newest, valid)
         wanted = (tick.frame[:, None] - delays[:, None] - self.ages).clamp(min=0)
         slots = (self.starts[:, None] + wanted % self._length).flatten()
-        values, masks = (store.index_select(0, slots).unflatten(0, (-1, self.frames)) for store in (self.values, self.masks))
+        values = self.values.index_select(0, slots).unflatten(0, (-1, self.frames))
+        masks = torch.ops.torchray.take_masks(self.masks, slots).unflatten(0, (-1, self.frames))
         if value.requires_grad:
             current = (wanted == tick.frame[:, None]) & tick.due[:, None]
             values = torch.where(current.reshape(*current.shape, *[1] * (value.dim() - 1)), value[:, None], values)

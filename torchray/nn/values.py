@@ -25,7 +25,7 @@ class Normalize(Stage):
         self._offset = self.onto[0] - self.low * self._gain
 
     def forward(self, x: Tensor) -> Tensor:
-        scaled = x.clamp(self.low, self.high) * self._gain
+        scaled: Tensor = x.clamp(self.low, self.high) * self._gain
         return scaled + self._offset if self._offset else scaled
 
     def step(self, reading: Reading, tick: Tick) -> Reading:

@@ -32,7 +32,9 @@ class Beams:
             raise TorchrayError("a pattern needs at least one beam")
         steepest = np.abs(angles[1]).max()
         if steepest > np.pi / 2 + 1e-6:
-            raise TorchrayError(f"an elevation of {steepest:g} is past the vertical; angles are radians, so convert degrees")
+            raise TorchrayError(
+                f"an elevation of {steepest:g} is past the vertical; angles are radians, so convert degrees"
+            )
         self.azimuth, self.elevation = (np.broadcast_to(values, shape) for values in angles)
         self.origins = None if origins is None else checks.array("origins", origins, (*shape[1:], 3))
         self.firing = np.broadcast_to(np.arange(shape[2]), shape[1:])
@@ -59,7 +61,10 @@ def spinning(*, elevations_deg: Any, columns: int, horizontal_deg: float = 360.0
 
     A full turn starts straight behind and has no column twice. A narrower fan is centred on +x and includes both edges.
     """
-    columns, span = checks.whole("columns", columns, least=1), checks.positive("horizontal_deg", horizontal_deg, most=360)
+    columns, span = (
+        checks.whole("columns", columns, least=1),
+        checks.positive("horizontal_deg", horizontal_deg, most=360),
+    )
     elevations = checks.array("elevations_deg", elevations_deg, ("rings",))
     checks.number("an elevation in degrees", float(np.abs(elevations).max(initial=0)), most=90)
     edge = span / 2 if columns > 1 else 0

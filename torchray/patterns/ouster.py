@@ -57,8 +57,13 @@ def _beams(fields: dict[str, Any], columns: Any, own_mode: bool) -> Beams:
     checks.whole("the number of beams", len(altitude), least=1, most=1024)
     checks.number("the steepest of beam_altitude_angles", float(np.abs(altitude).max()), most=90)
     offset = checks.array("beam_azimuth_angles", fields["beam_azimuth_angles"], altitude.shape)
-    to_sensor = checks.array("lidar_to_sensor_transform", fields.get("lidar_to_sensor_transform", _LIDAR_TO_SENSOR), (16,))
-    outward, upward = checks.number("lidar_origin_to_beam_origin_mm", fields.get("lidar_origin_to_beam_origin_mm", 0)), 0.0
+    to_sensor = checks.array(
+        "lidar_to_sensor_transform", fields.get("lidar_to_sensor_transform", _LIDAR_TO_SENSOR), (16,)
+    )
+    outward, upward = (
+        checks.number("lidar_origin_to_beam_origin_mm", fields.get("lidar_origin_to_beam_origin_mm", 0)),
+        0.0,
+    )
     if "beam_to_lidar_transform" in fields:
         outward, upward = checks.array("beam_to_lidar_transform", fields["beam_to_lidar_transform"], (16,))[[3, 11]]
     shift = np.rint(offset / 360 * columns).astype(int)
@@ -68,6 +73,13 @@ def _beams(fields: dict[str, Any], columns: Any, own_mode: bool) -> Beams:
     firing = (np.arange(columns) - shift[:, None]) % columns
     encoder = -2 * np.pi * firing / columns
     rotation, translation = to_sensor.reshape(4, 4)[:3, :3], to_sensor[[3, 7, 11]]
-    x, y, z = np.moveaxis(Beams(encoder - np.radians(offset)[:, None], np.radians(altitude)[:, None]).directions @ rotation.T, -1, 0)
+    x, y, z = np.moveaxis(
+        Beams(encoder - np.radians(offset)[:, None], np.radians(altitude)[:, None]).directions @ rotation.T, -1, 0
+    )
     origins = np.stack([outward * np.cos(encoder), outward * np.sin(encoder), np.full_like(encoder, upward)], -1)
-    return Beams(np.arctan2(y, x), np.arctan2(z, np.hypot(x, y)), origins=(origins @ rotation.T + translation) / 1000, firing=firing)
+    return Beams(
+        np.arctan2(y, x),
+        np.arctan2(z, np.hypot(x, y)),
+        origins=(origins @ rotation.T + translation) / 1000,
+        firing=firing,
+    )

@@ -27,7 +27,9 @@ def grid(*, size: tuple[float, float], resolution: float) -> Tensor:
 def rings(radii: Sequence[float], *, points: int | Sequence[int], centre: bool = True) -> Tensor:
     """The centre, then each ring from +x anticlockwise. `points` is one count for all rings, or one for each."""
     sizes = checks.array("radii", radii, ("rings",))
-    counts = checks.array("points", [points] * len(sizes) if isinstance(points, int) else points, sizes.shape, integer=True)
+    counts = checks.array(
+        "points", [points] * len(sizes) if isinstance(points, int) else points, sizes.shape, integer=True
+    )
     parts = [np.zeros((int(centre), 2))]
     for radius, count in zip(sizes.tolist(), counts.tolist(), strict=True):
         angles = np.arange(checks.whole("points", count, least=1)) * 2 * np.pi / count

@@ -48,7 +48,10 @@ def mid360(*, points_per_frame: int = 20_000, frames: int = 40) -> Beams:
     The points cover 360 x (-7 to 52) degrees evenly, and do not follow the real sensor's path.
     For that, give Livox's table to `read_angles`.
     """
-    points, frames = checks.whole("points_per_frame", points_per_frame, least=1), checks.whole("frames", frames, least=1)
+    points, frames = (
+        checks.whole("points_per_frame", points_per_frame, least=1),
+        checks.whole("frames", frames, least=1),
+    )
     beam = np.arange(points * frames)
     # One turn a frame. Irrational steps make each frame fall between those before it.
     golden = (5**0.5 - 1) / 2

@@ -39,13 +39,15 @@ def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: in
             raise TorchrayError("it has no rows of angles; give one beam a row")
         in_degrees = np.abs(angles[:, 0]).max() > 2 * np.pi + 1e-3 or np.abs(angles[:, 1]).max() > np.pi + 1e-3
         units = [_unit(title, unit, titles, in_degrees) for title in titles]
-        azimuth, vertical = (np.radians(column) if unit == "deg" else column for column, unit in zip(angles.T, units, strict=True))
+        azimuth, vertical = (
+            np.radians(column) if unit == "deg" else column for column, unit in zip(angles.T, units, strict=True)
+        )
         elevation = np.pi / 2 - vertical if _TITLES["zenith"].search(titles[1]) else vertical
         beam = int(np.abs(elevation).argmax())
         if abs(elevation[beam]) > np.pi / 2 + 1e-6:
             raise TorchrayError(
-                f"beam {beam + 1} has {titles[1]} {angles[beam, 1]:g} {units[1]}, which is past the vertical; check the "
-                "unit and the order of the columns, and call a column that counts down from straight up 'zenith'"
+                f"beam {beam + 1} has {titles[1]} {angles[beam, 1]:g} {units[1]}, which is past the vertical; check "
+                "the unit and the order of the columns, and call a column that counts down from straight up 'zenith'"
             )
         return in_frames(azimuth, elevation, len(azimuth) if points_per_frame is None else points_per_frame)
     except TorchrayError as error:
@@ -111,15 +113,21 @@ def _find_header(lines: list[tuple[int, str]]) -> tuple[str, list[str], list[int
             if found is None and index:
                 break
             return found or (separator, ["azimuth", "elevation"], [0, 1], 0)
-        places = {name: [i for i, cell in enumerate(cells) if pattern.search(cell)] for name, pattern in _TITLES.items()}
+        places = {
+            name: [i for i, cell in enumerate(cells) if pattern.search(cell)] for name, pattern in _TITLES.items()
+        }
         horizontal, vertical = places["azimuth"], places["elevation"] + places["zenith"]
         if horizontal and vertical and horizontal != vertical:
             if len(horizontal + vertical) > 2:
-                raise TorchrayError(f"line {number} names more than two columns of angles: {line!r:.80}; keep one of each")
+                raise TorchrayError(
+                    f"line {number} names more than two columns of angles: {line!r:.80}; keep one of each"
+                )
             found = separator, [cells[horizontal[0]], cells[vertical[0]]], horizontal + vertical, index + 1
     if found is None:
         first = repr(lines[0][1])[:80] if lines else "empty"
-        raise TorchrayError(f"no line names an azimuth and an elevation or zenith (the first is {first}); add {_HEADER}")
+        raise TorchrayError(
+            f"no line names an azimuth and an elevation or zenith (the first is {first}); add {_HEADER}"
+        )
     return found
 
 
@@ -134,5 +142,7 @@ def _angle(cells: list[str], column: int, line: int, title: str) -> float:
     cell = cells[column] if column < len(cells) else ""
     angle = _number(cell)
     if not math.isfinite(angle):
-        raise TorchrayError(f"line {line} has {cell!r:.40} for {title!r}; put a finite number there, or remove the line")
+        raise TorchrayError(
+            f"line {line} has {cell!r:.40} for {title!r}; put a finite number there, or remove the line"
+        )
     return angle

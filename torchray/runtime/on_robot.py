@@ -42,7 +42,9 @@ class OnRobot(DeviceModule):
     def __init__(self, sensor: Sensor, crop: Crop | None, stages: Iterable[Module]) -> None:
         super().__init__()
         if sensor.outputs[0] != sensor.measure:
-            raise UnsupportedError(f"the stages act on {sensor.outputs[0]!r}; only those on {sensor.measure!r} take real readings")
+            raise UnsupportedError(
+                f"the stages act on {sensor.outputs[0]!r}; only those on {sensor.measure!r} take real readings"
+            )
         self.to(sensor.device)
         self.crop, self.fill, self.flat, self.shape = copy.deepcopy(crop), sensor.fill, sensor.flat, sensor.shape
         if crop is not None:
@@ -61,7 +63,9 @@ class OnRobot(DeviceModule):
 
     def example_inputs(self, batch: int = 1) -> tuple[Tensor, Tensor]:
         """A blank reading, and the memory that starts an episode."""
-        return torch.zeros(batch, *self.shape, device=self.device), torch.zeros(batch, self.memory_size, device=self.device)
+        return torch.zeros(batch, *self.shape, device=self.device), torch.zeros(
+            batch, self.memory_size, device=self.device
+        )
 
     def forward(self, reading: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         for name, tensor, shape in (("reading", reading, self.shape), ("memory", memory, (self.memory_size,))):

@@ -20,7 +20,7 @@ from torchray.sensors.sensor import TIME_KEYS, Sensor
 
 
 class Pipeline(KeyedModule):
-    """Reads what its sensor reads, and writes the same keys, with the stages applied to the first output and to "valid".
+    """Reads and writes its sensor's keys, with the stages applied to the first output and to "valid".
 
     Noise that comes directly after the sensor acts on its measurement, so points and sectors show it too.
     The pipeline works on its own copies of the sensor and of stages that keep frames; parameters stay shared.
@@ -29,10 +29,14 @@ class Pipeline(KeyedModule):
     def __init__(self, sensor: Sensor, *stages: Module, num_envs: int, keys: Mapping[str, Key] | None = None) -> None:
         super().__init__()
         if not isinstance(sensor, Sensor):
-            raise TorchrayError(f"a pipeline starts with a DepthCamera, Lidar or HeightScan; got {type(sensor).__name__}")
+            raise TorchrayError(
+                f"a pipeline starts with a DepthCamera, Lidar or HeightScan; got {type(sensor).__name__}"
+            )
         self.num_envs = checks.whole("num_envs", num_envs)
         if sensor.clock is not None and sensor.clock.num_envs != num_envs:
-            raise TorchrayError(f"the sensor has num_envs={sensor.clock.num_envs}, and the pipeline {num_envs}; make them equal")
+            raise TorchrayError(
+                f"the sensor has num_envs={sensor.clock.num_envs}, and the pipeline {num_envs}; make them equal"
+            )
         self.to(sensor.device)
         self.sensor = copy.deepcopy(sensor, {id(mount): mount for mount in sensor.rig.live_mounts or ()})
         self.sensor.reset()
@@ -43,7 +47,9 @@ class Pipeline(KeyedModule):
             chain = list(_holding_noise(chain))
         leading = len(list(takewhile(lambda stage: isinstance(stage, Noise) or type(stage) is Hold, chain)))
         self.noise, self.stages = ModuleList(chain[:leading]), ModuleList(chain[leading:])
-        self._allocate(self.noise, Reading(self.sensor._blank("range", 1), self.sensor._blank("valid", 1), self.sensor.fill))
+        self._allocate(
+            self.noise, Reading(self.sensor._blank("range", 1), self.sensor._blank("valid", 1), self.sensor.fill)
+        )
         example = self.sensor._first_output(1)
         self._miss = example.miss
         self._example = self._allocate(self.stages, example)

@@ -46,7 +46,9 @@ def describe_arrays(
     else:
         bodies = int(owner.max(initial=0)) + 1 if body_parent is None else len(body_parent)
     if not bodies or ((owner < 0) | (owner >= bodies)).any():
-        raise TorchrayError(f"body must index the {bodies} bodies, with the world at 0; got {np.unique(owner).tolist()}")
+        raise TorchrayError(
+            f"body must index the {bodies} bodies, with the world at 0; got {np.unique(owner).tolist()}"
+        )
     parent = np.zeros(bodies, int)
     if body_parent is not None:
         parent[1:] = checks.array("body_parent", body_parent, (bodies,), integer=True)[1:]

@@ -55,11 +55,11 @@ class Encoding:
 
     def geometry(self, selected: Array, device: torch.device) -> Geometry:
         scene = self.description
-        for geom in np.flatnonzero(selected):
+        for geom in np.flatnonzero(selected).tolist():
             if scene.kind[geom] not in KINDS:
                 raise UnsupportedError(
                     f"geom {scene.label(geom)} is of kind {scene.kind[geom]!r}, which torchray cannot cast exactly; "
-                    f"leave it out with scene.select(exclude_geoms=[{scene.geom_names[geom] or int(geom)!r}])"
+                    f"leave it out with scene.select(exclude_geoms=[{scene.geom_names[geom] or geom!r}])"
                 )
         is_static = scene.body_static[scene.body]
         static, moving = np.flatnonzero(selected & is_static), np.flatnonzero(selected & ~is_static)

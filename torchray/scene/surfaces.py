@@ -21,7 +21,9 @@ def read_only(values: Array) -> Tensor:
 def lengths(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:
     values = checks.array(name, value, shape)
     if values.size and np.abs(values).max() > layout.MAX_LENGTH:
-        raise TorchrayError(f"{name} reaches {np.abs(values).max():g}; lengths are in metres, up to {layout.MAX_LENGTH:g}")
+        raise TorchrayError(
+            f"{name} reaches {np.abs(values).max():g}; lengths are in metres, up to {layout.MAX_LENGTH:g}"
+        )
     return values
 
 

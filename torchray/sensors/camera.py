@@ -46,7 +46,10 @@ class DepthCamera(Sensor):
         if not isinstance(lens, Pinhole):
             raise TorchrayError(f"lens must be a Pinhole, such as Pinhole.from_fov(...); got {type(lens).__name__}")
         self.lens, self.nominal_axis = lens, bool(nominal_axis)
-        self.limit, self.frame = checks.choice("limit", limit, ("range", "depth")), checks.choice("frame", frame, FRAMES)
+        self.limit, self.frame = (
+            checks.choice("limit", limit, ("range", "depth")),
+            checks.choice("frame", frame, FRAMES),
+        )
         self.measure = next((name for name in self.outputs if name in ("depth", "range")), "range")
         self._set_pixels(lens._pixels())
         if ("depth" in self.outputs or limit == "depth") and ((self.cosines <= 0) & self.directions.any(-1)).any():
@@ -56,7 +59,9 @@ class DepthCamera(Sensor):
         errors = self.randomize
         self.varies = bool(errors.focal_length or errors.principal_point)
         if self.varies and self.clock is not None:
-            self.lens_bounds = self._own(torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point]))
+            self.lens_bounds = self._own(
+                torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point])
+            )
             self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3))
 
     def _set_pixels(self, pixels: Tensor) -> None:
@@ -73,14 +78,18 @@ class DepthCamera(Sensor):
     def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
         directions, cosines = self.directions, self.cosines
         if self.varies and tick is not None:
-            errors = update_rows(self.lens_errors, tick.reset, (2 * torch.rand_like(self.lens_errors) - 1) * self.lens_bounds)
+            errors = update_rows(
+                self.lens_errors, tick.reset, (2 * torch.rand_like(self.lens_errors) - 1) * self.lens_bounds
+            )
             directions = self.lens._unproject((self.pixels - errors[..., 1:]) / (1 + errors[..., :1]))
             cosines = directions[..., 0]
         if self.nominal_axis and self.rig.randomized:
             cosines = rotations.rotate(rotations.from_rpy(self.rig.errors[:, :, 1]), directions)[..., 0]
         far = self.max_distance / cosines.clamp(min=1e-9) if self.limit == "depth" else None
         rays = Rays(*self._jittered(Rays(self.origin, directions), tick), frames.pos, frames.quat, None, far)
-        return Aim(rays, Rays(self.origin, self.directions), cosines if self.measure == "depth" else None, cosines=cosines)
+        return Aim(
+            rays, Rays(self.origin, self.directions), cosines if self.measure == "depth" else None, cosines=cosines
+        )
 
     def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
         if name not in ("depth", "range"):

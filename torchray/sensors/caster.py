@@ -9,11 +9,11 @@ from torch import Tensor
 from torchray import checks, ops
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule, update_rows
+from torchray.scene.scene import Scene, require_scene
 from torchray.sensors import gradients
+from torchray.sensors.keyed import Tensors
 from torchray.sensors.rays import Rays
 from torchray_kernels.query import Poses
-from torchray.scene.scene import Scene, require_scene
-from torchray.sensors.keyed import Tensors
 
 POSE_KEYS = ("body_pos", "body_quat")
 
@@ -30,7 +30,9 @@ def _detached(tensor: Any) -> Any:
 class Caster(DeviceModule):
     """Its geometry belongs to the scene, which hands the same tensors to every caster on a device."""
 
-    def __init__(self, scene: Scene, min_distance: float, max_distance: float, cull_backfaces: bool, kernel: str) -> None:
+    def __init__(
+        self, scene: Scene, min_distance: float, max_distance: float, cull_backfaces: bool, kernel: str
+    ) -> None:
         super().__init__()
         self.scene = require_scene(scene)
         self.min_distance = checks.number("min_distance", min_distance)
@@ -56,7 +58,9 @@ class Caster(DeviceModule):
             if tensor.dtype != torch.float32:
                 raise TorchrayError(f"{name} must be torch.float32; got {tensor.dtype}. Convert it with .float()")
             if tensor.device != self.device:
-                raise TorchrayError(f"{name} is on {tensor.device} and the module on {self.device}; move one with .to()")
+                raise TorchrayError(
+                    f"{name} is on {tensor.device} and the module on {self.device}; move one with .to()"
+                )
         return Poses(inputs["body_pos"], inputs["body_quat"])
 
     def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
@@ -66,7 +70,10 @@ class Caster(DeviceModule):
         needed = list(dict.fromkeys([*outputs, *gradients.NEEDS]))
         hits = self._trace(needed, Poses(*map(_detached, poses)), Rays(*map(_detached, rays)), None)
         hits = gradients.attach(hits, *rays.in_world(), poses, self.body_moves)
-        return {name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name]) for name in outputs}
+        return {
+            name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name])
+            for name in outputs
+        }
 
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
         origins, directions, *optional = rays

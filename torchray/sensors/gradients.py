@@ -23,7 +23,9 @@ def wanted(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def attach(hits: dict[str, Tensor], origins: Tensor, directions: Tensor, poses: Poses, body_moves: Tensor) -> dict[str, Tensor]:
+def attach(
+    hits: dict[str, Tensor], origins: Tensor, directions: Tensor, poses: Poses, body_moves: Tensor
+) -> dict[str, Tensor]:
     """The same values, with gradients."""
     distance, normal = hits["distance"], hits["normal"]
     # Bad rays are replaced before any arithmetic, or their NaNs would reach the gradients of shared inputs.
@@ -41,7 +43,10 @@ def attach(hits: dict[str, Tensor], origins: Tensor, directions: Tensor, poses: 
         pos, quat = torch.where(follows, pos, 0), rotations.normalise(torch.where(follows, quat, 1))
         turn = rotations.multiply(quat, rotations.conjugate(quat.detach()))
         arm = point + (origins.detach() - pos.detach())
-        point, normal = point + (pos - pos.detach()) + (rotations.rotate(turn, arm) - arm), rotations.rotate(turn, normal)
+        point, normal = (
+            point + (pos - pos.detach()) + (rotations.rotate(turn, arm) - arm),
+            rotations.rotate(turn, normal),
+        )
     cosine = (normal * directions).sum(-1)
     solid = cosine.abs() > MIN_COSINE
     solved = torch.where(solid, (normal * (point - moved)).sum(-1) / torch.where(solid, cosine, 1), 0)

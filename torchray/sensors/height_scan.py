@@ -43,19 +43,27 @@ class HeightScan(Sensor):
         outputs: Iterable[str] = ("height",),
         **options: Unpack[SensorOptions],
     ) -> None:
-        mounts = mount if isinstance(mount, list | tuple) else [mount]
+        mounts: Any = mount if isinstance(mount, list | tuple) else [mount]
         super().__init__(scene, mounts, max_distance, outputs, ("height",), **options)
-        self.alignment, self.tilt_rays = checks.choice("alignment", alignment, ("heading", "full", "world")), bool(tilt_rays)
+        self.alignment, self.tilt_rays = (
+            checks.choice("alignment", alignment, ("heading", "full", "world")),
+            bool(tilt_rays),
+        )
         if tilt_rays and alignment != "full":
             raise TorchrayError(f"tilt_rays needs alignment='full'; got {alignment!r}")
         self.lift = checks.number("lift", lift, least=0, most=layout.MAX_LENGTH - self.max_distance)
         self.caster.max_distance += self.lift
         offsets = lengths("points", points, ("n", "2 or 3"))
         if not len(offsets) or offsets.shape[1] not in (2, 3):
-            raise TorchrayError(f"points must have the shape [n, 2] or [n, 3], with n at least 1; got {list(offsets.shape)}")
+            raise TorchrayError(
+                f"points must have the shape [n, 2] or [n, 3], with n at least 1; got {list(offsets.shape)}"
+            )
         offsets = np.pad(offsets, [(0, 0), (0, 3 - offsets.shape[1])])
-        self.shape = (len(mounts), len(offsets)) if mounts is mount else (len(offsets),)
-        self.points, self.down = self._own(torch.from_numpy(offsets).float()[None]), self._own(torch.tensor([[[0.0, 0, -1]]]))
+        self.shape = (len(offsets),) if isinstance(mount, Mount) else (len(mounts), len(offsets))
+        self.points, self.down = (
+            self._own(torch.from_numpy(offsets).float()[None]),
+            self._own(torch.tensor([[[0.0, 0, -1]]])),
+        )
         self.level = self._own(torch.tensor([[[1.0, 0, 0, 0]]]))
         self.level_offset = self._own(-(self.lift + self.points[..., 2]).repeat(1, len(mounts)))
         self._allocate()

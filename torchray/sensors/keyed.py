@@ -1,6 +1,7 @@
 """Modules that read and write a TensorDict under keys that can be renamed."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -10,7 +11,7 @@ from torchray import checks
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule
 
-Key = str | tuple[str, ...]
+Key = Any  # a string, or a tuple of strings for a nested key
 Tensors = dict[str, Tensor]
 # Keys that a state may leave out.
 OPTIONAL = ("reset", "step", "due")
@@ -48,7 +49,9 @@ class KeyedModule(DeviceModule, TensorDictModuleBase):
             if value is not None:
                 inputs[name] = value
             elif name not in OPTIONAL:
-                raise TorchrayError(f"the state has no {key!r}; add it, or name another key with keys={{{name!r}: ...}}")
+                raise TorchrayError(
+                    f"the state has no {key!r}; add it, or name another key with keys={{{name!r}: ...}}"
+                )
         outputs = self._compute(inputs, batch[0])
         for name, key in zip(self._writes, self.out_keys_source, strict=True):
             state.set(key, outputs[name])

@@ -1,7 +1,7 @@
 """`Pinhole`: a camera's intrinsics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,9 @@ class Pinhole:
             if getattr(self, name) is not None:
                 checked[name] = tuple(checks.array(name, np.ravel(getattr(self, name)), ("n",)).tolist())
                 if len(checked[name]) not in counts:
-                    raise TorchrayError(f"{name} takes {' or '.join(map(str, counts))} coefficients; got {len(checked[name])}")
+                    raise TorchrayError(
+                        f"{name} takes {' or '.join(map(str, counts))} coefficients; got {len(checked[name])}"
+                    )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.radial_tangential and not self.directions().any(-1).all():
@@ -62,7 +64,9 @@ class Pinhole:
         cls, *, width: int, height: int, horizontal_deg: float | None = None, vertical_deg: float | None = None
     ) -> "Pinhole":
         """From edge to edge of the image. With one angle alone, pixels are square."""
-        sides = zip(("horizontal_deg", "vertical_deg"), (horizontal_deg, vertical_deg), _sides(width, height), strict=True)
+        sides = zip(
+            ("horizontal_deg", "vertical_deg"), (horizontal_deg, vertical_deg), _sides(width, height), strict=True
+        )
         focal = [
             side / 2 / math.tan(math.radians(checks.positive(name, angle, most=179)) / 2)
             for name, angle, side in sides
@@ -74,24 +78,42 @@ class Pinhole:
 
     @classmethod
     def from_aperture(
-        cls, *, width: int, height: int, focal_length: float, horizontal_aperture: float, vertical_aperture: float | None = None
+        cls,
+        *,
+        width: int,
+        height: int,
+        focal_length: float,
+        horizontal_aperture: float,
+        vertical_aperture: float | None = None,
     ) -> "Pinhole":
         """All three lengths in one unit. Without a vertical aperture, pixels are square."""
         width, height = _sides(width, height)
-        fx = width * checks.positive("focal_length", focal_length) / checks.positive("horizontal_aperture", horizontal_aperture)
-        fy = fx if vertical_aperture is None else height * focal_length / checks.positive("vertical_aperture", vertical_aperture)
+        fx = (
+            width
+            * checks.positive("focal_length", focal_length)
+            / checks.positive("horizontal_aperture", horizontal_aperture)
+        )
+        fy = (
+            fx
+            if vertical_aperture is None
+            else height * focal_length / checks.positive("vertical_aperture", vertical_aperture)
+        )
         return cls(width=width, height=height, fx=fx, fy=fy, cx=width / 2, cy=height / 2)
 
     @classmethod
     def from_matrix(
         cls, matrix: Any, *, width: int, height: int, opencv: bool, radial_tangential: Any = None, fisheye: Any = None
     ) -> "Pinhole":
-        """From K, 3 x 3 or nine numbers. `opencv` says that the first pixel's centre is (0, 0), as in OpenCV and ROS."""
+        """From K, 3 x 3 or nine numbers. `opencv` puts the first pixel's centre at (0, 0), as OpenCV and ROS do."""
         fx, skew, cx, zero, fy, cy, *last = checks.array("matrix", np.ravel(matrix), (9,)).tolist()
         if [skew, zero, *last] != [0, 0, 0, 0, 1]:
-            raise TorchrayError(f"matrix must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]], by rows; got {np.ravel(matrix).tolist()}")
+            raise TorchrayError(
+                f"matrix must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]], by rows; got {np.ravel(matrix).tolist()}"
+            )
         cx, cy = (cx + 0.5, cy + 0.5) if opencv else (cx, cy)
-        return cls(width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy, radial_tangential=radial_tangential, fisheye=fisheye)
+        return cls(
+            width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy, radial_tangential=radial_tangential, fisheye=fisheye
+        )
 
     @classmethod
     def from_camera(cls, scene: Scene, name: str, *, width: int | None = None, height: int | None = None) -> "Pinhole":
@@ -111,8 +133,7 @@ class Pinhole:
         """The same view with another number of pixels."""
         width, height = _sides(width, height)
         x, y = width / self.width, height / self.height
-        scaled = {"width": width, "height": height, "fx": self.fx * x, "fy": self.fy * y, "cx": self.cx * x, "cy": self.cy * y}
-        return Pinhole(**vars(self) | scaled)
+        return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
 
     def directions(self) -> Tensor:
         """Unit vectors [height, width, 3] in the sensor frame; zero for a pixel outside a fisheye's circle."""
@@ -120,7 +141,9 @@ class Pinhole:
 
     def _pixels(self) -> Tensor:
         """Each pixel's centre [height, width, 2], relative to the principal point."""
-        columns, rows = (torch.arange(side, dtype=torch.float64, device="cpu") + 0.5 for side in (self.width, self.height))
+        columns, rows = (
+            torch.arange(side, dtype=torch.float64, device="cpu") + 0.5 for side in (self.width, self.height)
+        )
         return torch.stack(torch.meshgrid(columns - self.cx, rows - self.cy, indexing="xy"), -1)
 
     def _unproject(self, pixels: Tensor) -> Tensor:

@@ -50,7 +50,9 @@ class Lidar(Sensor):
     ) -> None:
         super().__init__(scene, [mount], max_distance, outputs, ("range", "sectors"), **options)
         if not isinstance(beams, Beams):
-            raise TorchrayError(f"beams must come from torchray.patterns, such as patterns.vlp16(); got {type(beams).__name__}")
+            raise TorchrayError(
+                f"beams must come from torchray.patterns, such as patterns.vlp16(); got {type(beams).__name__}"
+            )
         self.frame, self.sweep = checks.choice("frame", frame, FRAMES), checks.probability("sweep", sweep)
         self.scans, self.shape = beams.shape[0], beams.shape[1:]
         self._needs_state("a scan that moves on each frame", self.scans > 1)
@@ -70,12 +72,18 @@ class Lidar(Sensor):
         if self.sweep:
             moments, firing = np.unique(beams.firing, return_inverse=True)
             self.firing = self._own(torch.from_numpy(firing.ravel()))
-            self.moments = self._own(torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None])
+            self.moments = self._own(
+                torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None]
+            )
         self._allocate()
 
     def _current(self, table: Tensor, tick: Tick | None) -> Tensor:
         """Each environment's row of a table by scan."""
-        return table if self.scans == 1 or tick is None else table.index_select(0, (self.first_scan + tick.frame) % self.scans)
+        return (
+            table
+            if self.scans == 1 or tick is None
+            else table.index_select(0, (self.first_scan + tick.frame) % self.scans)
+        )
 
     def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
         if self.scans > 1 and tick is not None:
@@ -96,7 +104,9 @@ class Lidar(Sensor):
             return super()._output(name, scan, reading, outputs)
         ranges = torch.where(reading.valid, reading.value, torch.inf).flatten(1)
         sector = self._current(self.sector_of, scan.tick).expand_as(ranges)
-        nearest = ranges.new_full((ranges.shape[0], math.prod(self.sectors)), torch.inf).scatter_reduce(1, sector, ranges, "amin")
+        nearest = ranges.new_full((ranges.shape[0], math.prod(self.sectors)), torch.inf).scatter_reduce(
+            1, sector, ranges, "amin"
+        )
         nearest = nearest.unflatten(1, self.sectors)
         if self.outputs[0] == name:
             outputs["valid"] = nearest < torch.inf

@@ -27,7 +27,9 @@ class Mount(DeviceModule):
     so they can be learned or changed in place.
     """
 
-    def __init__(self, body: str | int, *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), convention: str = "world") -> None:
+    def __init__(
+        self, body: str | int, *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), convention: str = "world"
+    ) -> None:
         super().__init__()
         self.body, self.kind = body, "body"
         self.convention = checks.choice("convention", convention, CONVENTIONS)
@@ -36,14 +38,18 @@ class Mount(DeviceModule):
             shape = ("envs", width) if isinstance(value, Tensor) and value.dim() == 2 else (width,)
             checked = lengths(name, value, shape) if name == "pos" else checks.unit_quaternions(name, value, shape)
             if isinstance(value, Tensor) and value.dtype != torch.float32:
-                raise TorchrayError(f"a tensor for {name} must be torch.float32; got {value.dtype}. Convert it with .float()")
+                raise TorchrayError(
+                    f"a tensor for {name} must be torch.float32; got {value.dtype}. Convert it with .float()"
+                )
             setattr(self, name, value if isinstance(value, Tensor) else self._own(torch.from_numpy(checked).float()))
 
     pos: Tensor
     quat: Tensor
 
     @classmethod
-    def from_site(cls, name: str, *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), convention: str = "world") -> "Mount":
+    def from_site(
+        cls, name: str, *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), convention: str = "world"
+    ) -> "Mount":
         """A pose in an MJCF site."""
         mount = cls(name, pos=pos, quat=quat, convention=convention)
         mount.kind = "site"

@@ -43,26 +43,43 @@ class MultiHop(RayCast):
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__(
-            scene, max_distance=max_distance, min_distance=min_distance, outputs=outputs, cull_backfaces=cull_backfaces, kernel=kernel, keys=keys
+            scene,
+            max_distance=max_distance,
+            min_distance=min_distance,
+            outputs=outputs,
+            cull_backfaces=cull_backfaces,
+            kernel=kernel,
+            keys=keys,
         )
         if not callable(accept):
             raise TorchrayError(f"accept must be a function from a dict of results to a bool tensor; got {accept!r}")
         self.accept, self.hops, self.gap = accept, checks.whole("hops", hops, least=1), checks.positive("gap", gap)
-        self._traced = tuple(dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)]))
+        self._traced = tuple(
+            dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])
+        )
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
         poses, (origins, directions, *_) = self.caster.poses(inputs), self._rays(inputs)
         # An empty range costs no traversal, and gives every output its value for a miss.
-        kept = self.caster.cast(self._writes, poses, Rays(origins, directions, near=origins.new_full((1, 1), layout.HUGE)))
+        kept = self.caster.cast(
+            self._writes, poses, Rays(origins, directions, near=origins.new_full((1, 1), layout.HUGE))
+        )
         near = None
         for _ in range(self.hops):
             hits = self.caster.cast(self._traced, poses, Rays(origins, directions, near=near))
             accepted, hit = self.accept(hits), hits["hit"]
             if not isinstance(accepted, Tensor) or accepted.dtype != torch.bool or accepted.shape != hit.shape:
-                found = f"{accepted.dtype} {list(accepted.shape)}" if isinstance(accepted, Tensor) else type(accepted).__name__
+                found = (
+                    f"{accepted.dtype} {list(accepted.shape)}"
+                    if isinstance(accepted, Tensor)
+                    else type(accepted).__name__
+                )
                 raise TorchrayError(f"accept must return torch.bool {list(hit.shape)}, a value per ray; got {found}")
             taken = hit & accepted
-            kept = {name: torch.where(taken if old.dim() == 2 else taken[..., None], hits[name], old) for name, old in kept.items()}
+            kept = {
+                name: torch.where(taken if old.dim() == 2 else taken[..., None], hits[name], old)
+                for name, old in kept.items()
+            }
             near = _beyond(hits["distance"], hit & ~accepted, self.gap)
         return kept
 
@@ -87,7 +104,13 @@ class MultiReturn(RayCast):
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__(
-            scene, max_distance=max_distance, min_distance=min_distance, outputs=outputs, cull_backfaces=cull_backfaces, kernel=kernel, keys=keys
+            scene,
+            max_distance=max_distance,
+            min_distance=min_distance,
+            outputs=outputs,
+            cull_backfaces=cull_backfaces,
+            kernel=kernel,
+            keys=keys,
         )
         self.returns, self.gap = checks.whole("returns", returns, least=1), checks.positive("gap", gap)
         self._traced = tuple(dict.fromkeys(["distance", "hit", *self._writes]))

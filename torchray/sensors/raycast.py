@@ -32,7 +32,9 @@ class RayCast(KeyedModule):
     ) -> None:
         super().__init__()
         self.caster = Caster(scene, min_distance, max_distance, cull_backfaces, kernel)
-        self._declare(RAY_KEYS + POSE_KEYS * self.caster.needs_poses, checks.choices("outputs", outputs, ops.OUTPUTS), keys)
+        self._declare(
+            RAY_KEYS + POSE_KEYS * self.caster.needs_poses, checks.choices("outputs", outputs, ops.OUTPUTS), keys
+        )
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
         return self.caster.cast(self._writes, self.caster.poses(inputs), self._rays(inputs))

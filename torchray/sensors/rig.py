@@ -1,10 +1,10 @@
 """From body poses to the frames that a sensor casts from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchray import rotations
 from torchray.errors import TorchrayError
@@ -27,23 +27,29 @@ class Rig(DeviceModule):
         description, attachments = scene._description, [mount.attachment(scene) for mount in mounts]
         bodies = np.array([attachment.body for attachment in attachments])
         self.static = tuple(description.body_static[bodies].tolist())
-        self.body_ids = tuple(bodies.tolist())
         self.bodies = self._own(torch.from_numpy(bodies))
         self.is_static = self._own(torch.tensor(self.static)[:, None])
-        self.rest_pos, self.rest_quat = (self._own(torch.from_numpy(part[bodies]).float()) for part in (description.body_pos, description.body_quat))
-        bases = [(*attachment.pos, *attachment.quat, *CONVENTIONS[mount.convention]) for attachment, mount in zip(attachments, mounts, strict=True)]
+        self.rest_pos, self.rest_quat = (
+            self._own(torch.from_numpy(part[bodies]).float()) for part in (description.body_pos, description.body_quat)
+        )
+        bases = [
+            (*attachment.pos, *attachment.quat, *CONVENTIONS[mount.convention])
+            for attachment, mount in zip(attachments, mounts, strict=True)
+        ]
         self.bases = self._own(torch.tensor(bases))
         self.live_mounts = torch.nn.ModuleList(mounts) if any(mount.live for mount in mounts) else None
         if self.live_mounts is None:
             self.pos, self.quat = map(self._own, self._compose(mounts))
         # Rows: the errors of position, angle and drift.
-        bounds = np.stack([np.broadcast_to(bound, 3) for bound in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)])
+        bounds = np.stack(
+            [np.broadcast_to(bound, 3) for bound in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)]
+        )
         self.randomized = bool(bounds.any())
         if self.randomized and envs is not None:
             self.bounds = self._own(torch.from_numpy(bounds).float())
             self.errors = self._own(torch.zeros(envs, len(mounts), 3, 3))
 
-    def _compose(self, mounts: Sequence[Mount] | torch.nn.ModuleList) -> Frames:
+    def _compose(self, mounts: Iterable[Any]) -> Frames:
         poses = [mount(*self.bases[i].to(mount.pos.device).split([3, 4, 4])) for i, mount in enumerate(mounts)]
         pos, quat = (torch.stack(torch.broadcast_tensors(*(pose[part] for pose in poses)), 1) for part in range(2))
         return Frames(pos, quat)
@@ -55,7 +61,9 @@ class Rig(DeviceModule):
     def forward(self, poses: Poses, envs: int, tick: Tick | None) -> Frames:
         pos, quat = self.nominal()
         if max(pos.shape[0], quat.shape[0]) not in (1, envs):
-            raise TorchrayError(f"the mount has {max(pos.shape[0], quat.shape[0])} rows, but there are {envs} environments")
+            raise TorchrayError(
+                f"the mount has {max(pos.shape[0], quat.shape[0])} rows, but there are {envs} environments"
+            )
         body_pos, body_quat = self._body_frames(poses)
         if self.randomized and tick is not None:
             errors = update_rows(self.errors, tick.reset, (2 * torch.rand_like(self.errors) - 1) * self.bounds)
@@ -69,5 +77,8 @@ class Rig(DeviceModule):
             return Frames(self.rest_pos[None], self.rest_quat[None])
         pos, quat = poses.pos.index_select(1, self.bodies), poses.quat.index_select(1, self.bodies)
         if any(self.static):
-            pos, quat = torch.where(self.is_static, self.rest_pos, pos), torch.where(self.is_static, self.rest_quat, quat)
+            pos, quat = (
+                torch.where(self.is_static, self.rest_pos, pos),
+                torch.where(self.is_static, self.rest_quat, quat),
+            )
         return Frames(pos, rotations.normalise(quat))

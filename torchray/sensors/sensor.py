@@ -133,7 +133,7 @@ class Sensor(KeyedModule):
         return {"origin_errors": errors.origin_jitter, "direction_errors": math.radians(errors.direction_jitter_deg)}
 
     def reset(self, rows: Rows = None) -> None:
-        """Restart these rows at the next call: a mask, ids or a slice; by default all. Without state, nothing happens."""
+        """Restart these rows at the next call: a mask, ids or a slice; by default all."""
         if self.clock is not None:
             self.clock.reset(rows)
 
@@ -175,7 +175,9 @@ class Sensor(KeyedModule):
             value = value + aim.offset
         if value is not hits["distance"] or valid is not hits["hit"] or self.fill != self.caster.max_distance:
             value = torch.where(valid, value, self.fill)
-        return Scan(aim, frames, hits, tick), Reading(value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape), self.fill)
+        return Scan(aim, frames, hits, tick), Reading(
+            value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape), self.fill
+        )
 
     def _describe(self, scan: Scan, reading: Reading) -> Tensors:
         """Every output, from a reading that noise may have changed. "valid" goes with the first."""

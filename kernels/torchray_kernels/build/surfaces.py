@@ -91,7 +91,7 @@ def _blocks(triangles: Array, face_ids: Array) -> Array:
 def _patches(x: Array, y: Array, heights: Array) -> tuple[Array, Array]:
     # Past an odd edge a patch repeats the last row or column; the triangles there have no area.
     r, c = (np.minimum(np.arange(0, len(axis) - 1, 2)[:, None] + np.arange(3), len(axis) - 1) for axis in (y, x))
-    patches = np.zeros((len(r), len(c), layout.LINE), np.float32)
+    patches: Array = np.zeros((len(r), len(c), layout.LINE), np.float32)
     patches[..., layout.PATCH_X : layout.PATCH_Y] = x[c]
     patches[..., layout.PATCH_Y : layout.PATCH_Z] = y[r][:, None]
     corners = heights[r[:, None, :, None], c[None, :, None, :]]

@@ -68,7 +68,10 @@ def _best_shares(trees: BinaryTrees) -> Array:
 def _gather_levels(trees: BinaryTrees, share: Array) -> list[_Level]:
     levels, tops = [], np.arange(trees.levels[0].stop)
     while len(tops):
-        open_, settled = _Level(np.arange(len(tops)), tops, np.full(len(tops), WIDTH), np.zeros((len(tops), 4), int)), []
+        open_, settled = (
+            _Level(np.arange(len(tops)), tops, np.full(len(tops), WIDTH), np.zeros((len(tops), 4), int)),
+            [],
+        )
         while len(open_.child):
             whole = share[open_.room, open_.child] == 0
             settled.append([column[whole] for column in open_])

@@ -56,7 +56,7 @@ def _rotation(pos: Tensor, quat: Tensor) -> Tensor:
     square = quat.double().square().sum(-1)
     w, x, y, z = (quat.double() / square.sqrt()[..., None]).unbind(-1)
     cross = torch.stack([0 * w, -z, y, z, 0 * w, -x, -y, x, 0 * w], -1).unflatten(-1, (3, 3))
-    rotation = torch.eye(3, device=quat.device) + 2 * w[..., None, None] * cross + 2 * cross @ cross
+    rotation: Tensor = torch.eye(3, device=quat.device) + 2 * w[..., None, None] * cross + 2 * cross @ cross
     good = (pos.abs().sum(-1) <= layout.MAX_LENGTH) & (square > layout.TINY) & (square < layout.HUGE)
     return rotation.where(good[..., None, None], torch.nan)
 
@@ -64,7 +64,9 @@ def _rotation(pos: Tensor, quat: Tensor) -> Tensor:
 def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Origins, unit directions and both limits. A bad ray is zero, with an empty range."""
     origin, direction = rays.origins.double(), rays.directions.double()
-    near, far = (origin.new_full(origin.shape[:2], limit).float().double() for limit in (rays.min_distance, rays.max_distance))
+    near, far = (
+        origin.new_full(origin.shape[:2], limit).float().double() for limit in (rays.min_distance, rays.max_distance)
+    )
     near = near if rays.near is None else near.maximum(rays.near)
     far = far if rays.far is None else far.minimum(rays.far)
     if rays.frame_pos is not None and rays.frame_quat is not None:

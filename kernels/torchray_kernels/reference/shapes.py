@@ -76,7 +76,9 @@ def triangles(origin: Tensor, direction: Tensor, corners: Tensor) -> Crossings:
     a, b, c = corners.unbind(1)
     normal = torch.linalg.cross(b - a, c - a)
     moment, along = torch.linalg.cross(origin, direction), direction @ normal.T
-    sides = torch.stack([direction @ torch.linalg.cross(p, q).T + moment @ (q - p).T for p, q in ((a, b), (b, c), (c, a))])
+    sides = torch.stack(
+        [direction @ torch.linalg.cross(p, q).T + moment @ (q - p).T for p, q in ((a, b), (b, c), (c, a))]
+    )
     inside = (sides / along >= -1e-9).all(0)
     t = ((a * normal).sum(-1) - origin @ normal.T) / along
     return t.where(inside, torch.nan), normal.expand(len(origin), -1, -1)

@@ -41,10 +41,15 @@ def load_ray(
     origin, direction = load_vector(origins, env, index, 0), load_vector(directions, env, index, 0)
     # An exact rescaling keeps the square of any finite length in range.
     size = size_of(direction)
-    direction = scale(direction, tl.where(size < 1.0e-12, layout.RESCALE, tl.where(size > 1.0e12, 1.0 / layout.RESCALE, 1.0)))
+    direction = scale(
+        direction, tl.where(size < 1.0e-12, layout.RESCALE, tl.where(size > 1.0e12, 1.0 / layout.RESCALE, 1.0))
+    )
     if frame_pos is not None:
         turn, shift, good_frame = load_pose(frame_pos, frame_quat, env, frame)
-        origin, direction = plus(rotate(turn, origin), shift), scale(rotate(turn, direction), tl.where(good_frame, 1.0, 0.0))
+        origin, direction = (
+            plus(rotate(turn, origin), shift),
+            scale(rotate(turn, direction), tl.where(good_frame, 1.0, 0.0)),
+        )
     length = tl.sqrt_rn(dot(direction, direction))
     good = (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
     unit = tl.div_rn(direction[0], length), tl.div_rn(direction[1], length), tl.div_rn(direction[2], length)
@@ -96,7 +101,9 @@ def cast(
         near = tl.maximum(near, tl.load(nears[0] + (env * nears[1] + source * nears[2])), tl.PropagateNan.ALL)
     if fars is not None:
         distance = tl.minimum(distance, tl.load(fars[0] + (env * fars[1] + source * fars[2])), tl.PropagateNan.ALL)
-    origin, direction, near, good = load_ray(origins, directions, frame_pos, frame_quat, env, row % frames, source, near)
+    origin, direction, near, good = load_ray(
+        origins, directions, frame_pos, frame_quat, env, row % frames, source, near
+    )
     ray = origin, direction, near, good & exists & (near <= distance)
 
     beam = beam_of(ray)
@@ -111,7 +118,15 @@ def cast(
         nodes = tl.where(moving, own + tree * layout.NODE_WORDS, static_tree)
         best = distance, geom, key, triangle
         distance, geom, key, triangle = walk_geoms(
-            surfaces, nodes, tl.where(moving, own_records, geoms), moving.to(tl.int32), ray, beam, best, max_distance, CULL
+            surfaces,
+            nodes,
+            tl.where(moving, own_records, geoms),
+            moving.to(tl.int32),
+            ray,
+            beam,
+            best,
+            max_distance,
+            CULL,
         )
         tree += 1
 

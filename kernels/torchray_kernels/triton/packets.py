@@ -27,7 +27,9 @@ from torchray_kernels.triton.vectors import (
 )
 
 Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, and whether it can hit anything
-Best: TypeAlias = tl.tuple  # distance, geom id, record (a row of the geom table, or minus one minus the placed geom), triangle
+Best: TypeAlias = (
+    tl.tuple
+)  # distance, geom id, record (a row of the geom table, or minus one minus the placed geom), triangle
 Beam: TypeAlias = tl.tuple
 
 
@@ -43,7 +45,8 @@ def beam_of(ray: Ray) -> Beam:
         here = axes % 3 == axis
         least = tl.min(tl.where(valid, direction[axis], layout.HUGE), 0)
         most = tl.max(tl.where(valid, direction[axis], -layout.HUGE), 0)
-        slowest, fastest, heading = tl.where(here, least, slowest), tl.where(here, most, fastest), heading + (least + most,)  # noqa: RUF005
+        slowest, fastest = tl.where(here, least, slowest), tl.where(here, most, fastest)
+        heading = heading + (least + most,)
         low = tl.where(here, tl.min(tl.where(valid, origin[axis], layout.HUGE), 0), low)
         high = tl.where(here, tl.max(tl.where(valid, origin[axis], -layout.HUGE), 0), high)
     order_word, flip = order_key(heading)
@@ -55,11 +58,15 @@ def touched_slots(beam: Beam, node: tl.tensor, max_distance: tl.tensor) -> tl.te
     """A bit for each slot that the beam touches, the nearest lowest."""
     low, high, low_step, high_step, order_word, flip = beam
     ranks = tl.arange(0, layout.WIDTH)
-    at = node + layout.WIDTH * (tl.arange(0, 4)[:, None] % 3) + slot_at(tl.load(node + order_word), flip, ranks)[None, :]
+    at = (
+        node + layout.WIDTH * (tl.arange(0, 4)[:, None] % 3) + slot_at(tl.load(node + order_word), flip, ranks)[None, :]
+    )
     centre, half = real(at + layout.NODE_CENTRE), real(at + layout.NODE_HALF)
     low_meets, high_meets = (centre + half - low) * low_step, (centre - half - high) * high_step
     enter = tl.maximum(tl.where(low_step < 0, low_meets, 0.0), tl.where(high_step > 0, high_meets, 0.0))
-    leave = tl.minimum(tl.where(low_step > 0, low_meets, max_distance), tl.where(high_step < 0, high_meets, max_distance))
+    leave = tl.minimum(
+        tl.where(low_step > 0, low_meets, max_distance), tl.where(high_step < 0, high_meets, max_distance)
+    )
     touched = tl.maximum(tl.max(enter, 0), 0.0) <= tl.minimum(tl.min(leave, 0), max_distance) * (1.0 + layout.PADDING)
     return tl.sum(touched.to(tl.int32) << ranks, 0)
 
@@ -127,7 +134,13 @@ def walk_geoms(
             else:
                 row = link >> layout.TAG_BITS
                 distance, geom, record, triangle = meet_geom(
-                    surfaces, records + row * layout.GEOM_WORDS, row ^ -moving, ray, mask, (distance, geom, record, triangle), cull
+                    surfaces,
+                    records + row * layout.GEOM_WORDS,
+                    row ^ -moving,
+                    ray,
+                    mask,
+                    (distance, geom, record, triangle),
+                    cull,
                 )
         if (pending == 0) & (depth > 0):
             depth -= 1

@@ -60,7 +60,14 @@ def edge_side(a: Vector, b: Vector) -> tl.tensor:
 
 @triton.jit
 def nearest_triangle(
-    lines: tl.tensor, link: tl.tensor, origin: Vector, longest: Vector, shear: Vector, near: tl.tensor, width: tl.tensor, cull: tl.constexpr
+    lines: tl.tensor,
+    link: tl.tensor,
+    origin: Vector,
+    longest: Vector,
+    shear: Vector,
+    near: tl.tensor,
+    width: tl.tensor,
+    cull: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The distance and slot of a leaf's nearest hit, by the watertight test of Woop, Benthin and Wald (2013)."""
     leaf = lines + line_start(link)
@@ -90,7 +97,9 @@ def columns(a: Vector) -> Vector:
 
 
 @triton.jit
-def entered_slots(node: tl.tensor, step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor, width: tl.tensor) -> tl.tensor:
+def entered_slots(
+    node: tl.tensor, step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor, width: tl.tensor
+) -> tl.tensor:
     """A bit per slot. Four slots at a time make each row one 16-byte load per lane."""
     entered = tl.zeros(near.shape, tl.int32)
     quartet = tl.full((), 0, tl.int32)
@@ -148,7 +157,9 @@ def walk_surface(
         else:
             served = tag > layout.NODE
             # The other lanes read the pool's first line as a patch, and drop the result.
-            t, slot = nearest_triangle(lines, tl.where(served, link, layout.PATCH), origin, longest, shear, near, width, cull)
+            t, slot = nearest_triangle(
+                lines, tl.where(served, link, layout.PATCH), origin, longest, shear, near, width, cull
+            )
             nearer = served & (t <= far)
             far, triangle = tl.where(nearer, t, far), tl.where(nearer, (link << 3) | slot, triangle)
         climbing = served & (pending == 0) & ((trail | older_trail) != 0)

@@ -161,7 +161,9 @@ def slopes_of(origin: Vector, direction: Vector) -> tuple[Vector, Vector]:
 
 
 @triton.jit
-def enters_box(step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor, centre: Vector, half: Vector) -> tl.tensor:
+def enters_box(
+    step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor, centre: Vector, half: Vector
+) -> tl.tensor:
     enter, leave = near, far
     for axis in tl.static_range(3):
         middle = tl.fma(centre[axis], step[axis], offset[axis])

@@ -24,6 +24,7 @@ from torchray_kernels.warp.lanes import (
     permute,
     select,
     slots,
+    struct,
 )
 from torchray_kernels.warp.memory import Memory, load_slots, load_vec3, put_real, put_slots, put_word, real, word
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
@@ -33,7 +34,7 @@ WIDEN = 1.0 + layout.PADDING
 BACKWARDS = 28
 
 
-@wp.struct
+@struct
 class Slopes:
     """Along each axis a ray reaches coordinate c at distance c * step - offset."""
 
@@ -53,7 +54,9 @@ def rays_in_box(slopes: Slopes, near: Lanes, far: Lanes, centre: wp.vec3, half: 
     y = fms(slopes.step.y, centre[1], slopes.offset.y)
     z = fms(slopes.step.z, centre[2], slopes.offset.z)
     pace = Triple(absolute(slopes.step.x), absolute(slopes.step.y), absolute(slopes.step.z))
-    enter = maximum(maximum(fnma(pace.x, half[0], x), fnma(pace.y, half[1], y)), maximum(fnma(pace.z, half[2], z), near))
+    enter = maximum(
+        maximum(fnma(pace.x, half[0], x), fnma(pace.y, half[1], y)), maximum(fnma(pace.z, half[2], z), near)
+    )
     leave = minimum(minimum(fma(pace.x, half[0], x), fma(pace.y, half[1], y)), minimum(fma(pace.z, half[2], z), far))
     return Span(enter, leave, at_most(enter, leave * WIDEN))
 

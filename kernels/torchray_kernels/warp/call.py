@@ -3,11 +3,11 @@
 import warp as wp
 
 from torchray_kernels import layout
-from torchray_kernels.warp.lanes import PACKET
+from torchray_kernels.warp.lanes import PACKET, struct
 from torchray_kernels.warp.memory import Memory
 
 
-@wp.struct
+@struct
 class Call:
     """The tensors of `query` under their own names, then how the work is cut into tasks."""
 

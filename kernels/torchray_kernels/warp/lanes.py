@@ -6,7 +6,7 @@ int with a bit per element.
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import warp as wp
 
@@ -24,6 +24,15 @@ _FUSED = """
 #define FUSED(x, y, z) ((x) * (y) + (z))
 #endif
 """
+
+
+T = TypeVar("T")
+
+
+@dataclass_transform()
+def struct(fields: type[T]) -> type[T]:
+    """`wp.struct`, with its constructor made known to type checkers."""
+    return wp.struct(fields)
 
 
 def snippet(vector: Any, body: str) -> str:

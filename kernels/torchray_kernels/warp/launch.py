@@ -37,7 +37,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     chunk = -(-per_frame // (chunks * PACKET)) * PACKET
     tickets = (ctypes.c_int * 2)()
     inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.active, *poses
-    call = room.Call.ctype(
+    call = room.Call.ctype(  # type: ignore[attr-defined]
         *map(_contiguous, geometry),
         *map(_strided, inputs),
         *map(_contiguous, hits),

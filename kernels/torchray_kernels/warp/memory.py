@@ -2,10 +2,10 @@
 
 import warp as wp
 
-from torchray_kernels.warp.lanes import PACKET, Lanes, Slots, snippet
+from torchray_kernels.warp.lanes import PACKET, Lanes, Slots, snippet, struct
 
 
-@wp.struct
+@struct
 class Memory:
     """A tensor: `size` elements from `address`, which is zero if the tensor is absent."""
 
@@ -29,7 +29,9 @@ def _store(elements: int) -> str:
 
 
 def _load_vector(vector: type, elements: int) -> str:
-    return snippet(vector, f"{_span(elements)} F x; __builtin_memcpy(&x, p, sizeof x); return __builtin_bit_cast(V, x);")
+    return snippet(
+        vector, f"{_span(elements)} F x; __builtin_memcpy(&x, p, sizeof x); return __builtin_bit_cast(V, x);"
+    )
 
 
 @wp.func
@@ -62,7 +64,8 @@ def load_lanes(memory: Memory, at: int) -> Lanes: ...
 def load_slots(memory: Memory, at: int) -> Slots: ...
 
 
-_EVERY_THIRD = """F a, b, c, x; __builtin_memcpy(&a, p, 64); __builtin_memcpy(&b, p + 16, 64); __builtin_memcpy(&c, p + 32, 64);
+_EVERY_THIRD = """F a, b, c, x;
+__builtin_memcpy(&a, p, 64); __builtin_memcpy(&b, p + 16, 64); __builtin_memcpy(&c, p + 32, 64);
 #pragma unroll
 for (int k = 0; k < 16; ++k) { int i = 3 * k + axis; x[k] = i < 16 ? a[i & 15] : i < 32 ? b[i & 15] : c[i & 15]; }
 return __builtin_bit_cast(V, x);"""

@@ -15,7 +15,9 @@ from torchray_kernels.warp.surfaces import drain
 
 
 @wp.func
-def meet_geom(call: Call, scratch: Memory, world: Packet, at: int, mask: int, records: Memory, row: int, key: float) -> None:
+def meet_geom(
+    call: Call, scratch: Memory, world: Packet, at: int, mask: int, records: Memory, row: int, key: float
+) -> None:
     """Record the packet's hits on a primitive, or queue it for a surface. `key` is what BEST_RECORD will hold."""
     record = row * layout.GEOM_WORDS
     ray = into_geom(world, records, record, load_lanes(scratch, room.BEST_DISTANCE + at), mask)
@@ -32,7 +34,9 @@ def meet_geom(call: Call, scratch: Memory, world: Packet, at: int, mask: int, re
             if queue_is_full(scratch):
                 drain(call.surfaces, scratch, call.cull_backfaces)
         return
-    span = primitive_span(kind, ray, half, layout.ROUNDING * wp.max(wp.abs(load_vec3(records, record + layout.GEOM_POSITION, 1))))
+    span = primitive_span(
+        kind, ray, half, layout.ROUNDING * wp.max(wp.abs(load_vec3(records, record + layout.GEOM_POSITION, 1)))
+    )
     t = select(at_most(ray.near, span.enter) | -call.cull_backfaces, span.enter, span.leave)
     best_geom = load_lanes(scratch, room.BEST_GEOM + at)
     better = mask & span.mask & at_most(ray.near, t) & (less(t, ray.far) | equal(t, ray.far) & less(geom, best_geom))
@@ -67,7 +71,10 @@ def walk_geoms(call: Call, scratch: Memory, ray: Packet, at: int) -> None:
                 break
             top -= 1
             slot = word(scratch, top)
-            mask = ray.mask & rays_in_slot(slopes, ray.near, load_lanes(scratch, room.BEST_DISTANCE + at), nodes, slot).mask
+            mask = (
+                ray.mask
+                & rays_in_slot(slopes, ray.near, load_lanes(scratch, room.BEST_DISTANCE + at), nodes, slot).mask
+            )
             if mask != 0:
                 link = word(nodes, slot + layout.NODE_LINKS)
                 if (link & layout.TAG_MASK) == layout.NODE:

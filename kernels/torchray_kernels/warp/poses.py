@@ -4,10 +4,11 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp.call import PLACED, Call, placed_nodes, placed_tree_start
+from torchray_kernels.warp.lanes import struct
 from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, put_lanes, put_vec3, put_word, real, word
 
 
-@wp.struct
+@struct
 class Pose:
     rotation: wp.mat33
     position: wp.vec3

@@ -27,7 +27,9 @@ from torchray_kernels.warp.rays import Packet, Triple
 
 # The fields of a queued ray, as offsets from it. The triangle test has its own axes, with z along the ray's longest.
 STEP, OFFSET, ORIGIN, SHEAR = (PACKET * field for field in (0, 3, 6, 9))
-NEAR, AXES, ORDER, FLIP, RAY, GEOM, RECORD, LINK, TOP, BOTTOM = (PACKET * field for field in range(12, room.QUEUED_FIELDS))
+NEAR, AXES, ORDER, FLIP, RAY, GEOM, RECORD, LINK, TOP, BOTTOM = (
+    PACKET * field for field in range(12, room.QUEUED_FIELDS)
+)
 # What AXES holds: where the rows for the test's x, y and z lie within a corner of a block, a byte each.
 XYZ, YZX, ZXY = (float(layout.WIDTH * (x | y << 8 | z << 16)) for x, y, z in ((0, 1, 2), (1, 2, 0), (2, 0, 1)))
 # A stack holds links, and this far on the distance at which the ray enters each. An empty link lies at the bottom.
@@ -51,7 +53,9 @@ def cycle(a: Triple, x_longest: int, y_longest: int) -> Triple:
 
 
 @wp.func
-def put_fields(scratch: Memory, at: int, ray: Packet, slopes: Slopes, first_ray: int, geom: float, record: float) -> None:
+def put_fields(
+    scratch: Memory, at: int, ray: Packet, slopes: Slopes, first_ray: int, geom: float, record: float
+) -> None:
     d = ray.direction
     x_longest = less(maximum(absolute(d.y), absolute(d.z)), absolute(d.x))
     y_longest = less(absolute(d.z), absolute(d.y)) & ~x_longest
@@ -73,7 +77,9 @@ def put_fields(scratch: Memory, at: int, ray: Packet, slopes: Slopes, first_ray:
 
 
 @wp.func
-def enqueue(scratch: Memory, ray: Packet, slopes: Slopes, first_ray: int, root: int, geom: float, record: float) -> None:
+def enqueue(
+    scratch: Memory, ray: Packet, slopes: Slopes, first_ray: int, root: int, geom: float, record: float
+) -> None:
     rays = int(word(scratch, room.NODES_WAITING))
     packets = word(scratch, room.PACKETS_QUEUED)
     at = room.QUEUED + packets * room.QUEUED_FIELDS * PACKET
@@ -94,4 +100,6 @@ def enqueue(scratch: Memory, ray: Packet, slopes: Slopes, first_ray: int, root: 
 
 @wp.func
 def queue_is_full(scratch: Memory) -> bool:
-    return word(scratch, room.NODES_WAITING) >= room.QUEUE_RAYS or word(scratch, room.PACKETS_QUEUED) == room.QUEUE_PACKETS
+    return (
+        word(scratch, room.NODES_WAITING) >= room.QUEUE_RAYS or word(scratch, room.PACKETS_QUEUED) == room.QUEUE_PACKETS
+    )

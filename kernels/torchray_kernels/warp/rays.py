@@ -16,20 +16,21 @@ from torchray_kernels.warp.lanes import (
     minimum,
     root,
     select,
+    struct,
 )
 from torchray_kernels.warp.memory import Memory, load_axis, load_strided, load_vec3, present, real
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.poses import Pose
 
 
-@wp.struct
+@struct
 class Triple:
     x: Lanes
     y: Lanes
     z: Lanes
 
 
-@wp.struct
+@struct
 class Packet:
     origin: Triple
     direction: Triple  # of unit length
@@ -38,7 +39,7 @@ class Packet:
     mask: int  # the rays that can hit anything
 
 
-@wp.struct
+@struct
 class Span:
     """Where each ray of the mask is inside something."""
 

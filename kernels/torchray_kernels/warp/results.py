@@ -108,7 +108,9 @@ def write_packet(call: Call, scratch: Memory, at: int, out: int, n: int) -> None
     geom = load_lanes(scratch, room.BEST_GEOM + at)
     hit = less(geom, room.NO_GEOM)
     if present(call.distance):
-        put_first_lanes(call.distance, out, select(hit, load_lanes(scratch, room.BEST_DISTANCE + at), call.max_distance), n)
+        put_first_lanes(
+            call.distance, out, select(hit, load_lanes(scratch, room.BEST_DISTANCE + at), call.max_distance), n
+        )
     if present(call.hit):
         put_flags(call.hit, out, hit, n)
     if present(call.geom_id):

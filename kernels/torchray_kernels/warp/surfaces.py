@@ -33,6 +33,7 @@ from torchray_kernels.warp.lanes import (
     precedes,
     select,
     slots,
+    struct,
 )
 from torchray_kernels.warp.memory import (
     Memory,
@@ -93,7 +94,7 @@ def open_node(lines: Memory, scratch: Memory, job: int) -> None:
     put_word(scratch, job + TOP, push(scratch, word(scratch, job + TOP), mask, links, entries) - 1)
 
 
-@wp.struct
+@struct
 class Corners:
     """One corner of eight triangles."""
 
@@ -105,7 +106,9 @@ class Corners:
 @wp.func
 def load_corners(memory: Memory, at: int, axes: int) -> Corners:
     return Corners(
-        load_slots(memory, at + (axes & 255)), load_slots(memory, at + (axes >> 8 & 255)), load_slots(memory, at + (axes >> 16))
+        load_slots(memory, at + (axes & 255)),
+        load_slots(memory, at + (axes >> 8 & 255)),
+        load_slots(memory, at + (axes >> 16)),
     )
 
 
