@@ -1,8 +1,14 @@
 """Ray casting for robot learning, as torch ops and modules."""
 
-from torchray import nn, patterns
-from torchray.errors import TorchrayError, UnsupportedError
+from torchray import contract, nn, patterns
+from torchray.errors import FrameError, PeerError, TorchrayError, UnsupportedError
+from torchray.runtime.arena import Arena
+from torchray.runtime.channel import frame_channel
+from torchray.runtime.graphs import capture
+from torchray.runtime.hooks import Event, Hooks
 from torchray.runtime.pipeline import Pipeline
+from torchray.runtime.recorder import Recorder
+from torchray.runtime.ring import FrameRing
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.height_scan import HeightScan
@@ -12,23 +18,37 @@ from torchray.sensors.mount import Mount
 from torchray.sensors.multihop import MultiHop, MultiReturn
 from torchray.sensors.randomization import Randomization
 from torchray.sensors.raycast import RayCast
+from torchray.sensors.tracer import Tracer
+from torchray.support import capabilities
 
 __all__ = [
+    "Arena",
     "DepthCamera",
+    "Event",
+    "FrameError",
+    "FrameRing",
     "HeightField",
     "HeightScan",
+    "Hooks",
     "Lidar",
     "Mesh",
     "Mount",
     "MultiHop",
     "MultiReturn",
+    "PeerError",
     "Pinhole",
     "Pipeline",
     "Randomization",
     "RayCast",
+    "Recorder",
     "Scene",
     "TorchrayError",
+    "Tracer",
     "UnsupportedError",
+    "capabilities",
+    "capture",
+    "contract",
+    "frame_channel",
     "nn",
     "patterns",
 ]

@@ -28,13 +28,18 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--steps", type=_count, default=60, help="control steps of 20 ms (default: %(default)s)")
     demo.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where to cast (default: %(default)s)")
     demo.add_argument("--output", type=Path, default=Path("torchray-demo.png"), help="the PNG (default: %(default)s)")
+    about = "print versions and capabilities, and check the kernels on this machine's devices"
+    commands.add_parser("doctor", help=about, description=about)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
-    options.pop("command")
     try:
+        if options.pop("command") == "doctor":
+            from torchray import doctor
+
+            return 0 if doctor.run() else 1
         from torchray.demo.run import run
 
         run(**options)

@@ -7,3 +7,11 @@ class TorchrayError(ValueError):
 
 class UnsupportedError(TorchrayError):
     """A valid request that torchray cannot serve exactly."""
+
+
+class FrameError(TorchrayError):
+    """A frame was used against the rules of its ownership."""
+
+
+class PeerError(FrameError):
+    """The process at the other end of a channel is gone, or does not answer in time."""

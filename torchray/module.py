@@ -7,6 +7,15 @@ import torch
 from torch import Tensor
 
 
+def pin_address(tensor: Tensor) -> Tensor:
+    """Tells CUDA graphs that this tensor stays where it is, so they neither copy it nor refuse to update it."""
+    if tensor.device.type != "cpu" and not torch.compiler.is_compiling():
+        from torch._dynamo import mark_static_address
+
+        mark_static_address(tensor, guard=False)
+    return tensor
+
+
 class DeviceModule(torch.nn.Module):
     """A module whose tensor attributes follow it between devices, and are otherwise left alone.
 
@@ -25,12 +34,12 @@ class DeviceModule(torch.nn.Module):
     def _own(self, tensor: Tensor) -> Tensor:
         """A copy here that can be updated in place: learners collect in `inference_mode` and reset outside it."""
         with torch.inference_mode(False):
-            return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+            return pin_address(tensor.to(self.device, copy=True, memory_format=torch.contiguous_format))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self._anchor).device
         with torch.inference_mode(False):
-            vars(self).update({name: value.to(device) for name, value in self._tensors().items()})
+            vars(self).update({name: pin_address(value.to(device)) for name, value in self._tensors().items()})
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 

@@ -23,6 +23,7 @@ OUTPUTS = {
     "face_id": (torch.int32, ()),
 }
 KERNELS = ("auto", "warp", "triton", "reference")
+KERNEL_DEVICES = {"warp": ("cpu",), "triton": ("cpu", "cuda"), "reference": ("cpu", "cuda")}
 # The kernels index with 32 bits.
 MAX_ELEMENTS = 2**31 - 2**16
 
@@ -30,7 +31,7 @@ _QUERY = (
     "Tensor geoms, Tensor surfaces, Tensor static_tree, Tensor moving, Tensor? body_pos, Tensor? body_quat, "
     "Tensor origins, Tensor directions, float min_distance, float max_distance, str outputs='distance hit', "
     "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
-    "str kernel_name='auto'"
+    "Tensor? variants=None, str kernel_name='auto'"
 )
 _library = torch.library.Library("torchray", "DEF")
 _library.define(f"cast({_QUERY}) -> Tensor[]")
@@ -59,6 +60,7 @@ class _Query:
         frame_quat: Tensor | None = None,
         near: Tensor | None = None,
         far: Tensor | None = None,
+        variants: Tensor | None = None,
         kernel_name: str = "auto",
     ) -> None:
         self.device, self.kernel, self.outputs = geoms.device, kernel_name, _output_names(outputs)
@@ -67,15 +69,26 @@ class _Query:
         check_range(min_distance, max_distance)
         if (frame_pos is None) != (frame_quat is None) or (body_pos is None) != (body_quat is None):
             raise TorchrayError("positions and quaternions must be given together")
-        if body_pos is None and moving.shape[0]:
+        if body_pos is None and variants is None and moving.shape[0]:
             raise TorchrayError("the scene has moving geoms, so body_pos and body_quat are needed")
-        envs = _common_size(0, active, body_pos, body_quat, origins, directions, frame_pos, frame_quat, near, far)
+        envs = _common_size(
+            0, active, body_pos, body_quat, origins, directions, frame_pos, frame_quat, near, far, variants
+        )
         rays, frames = _common_size(1, origins, directions), _common_size(1, frame_pos, frame_quat)
+        if variants is not None and not variants[:1].is_contiguous():
+            raise TorchrayError("variants must be scene.variants, unchanged")
         bodies = _common_size(1, body_pos, body_quat)
         self.shape = (envs, frames * rays)
         self.poses = Poses(
             self._spread("body_pos", body_pos, "envs, bodies, 3", (envs, bodies, 3)),
             self._spread("body_quat", body_quat, "envs, bodies, 4", (envs, bodies, 4)),
+            self._spread(
+                "variants",
+                variants,
+                "envs, geoms, words",
+                (envs, _common_size(1, variants), layout.GEOM_WORDS),
+                torch.int32,
+            ),
         )
         self.rays = Rays(
             self._spread("origins", origins, "envs, rays, 3", (envs, rays, 3)),
@@ -160,11 +173,14 @@ def _output_names(outputs: str) -> tuple[str, ...]:
     return checks.choices("outputs", outputs.split(), OUTPUTS)
 
 
+def kernel_for(name: str, device: str) -> str:
+    return name if name != "auto" else "triton" if device == "cuda" else "warp"
+
+
 @cache
 def _load_kernel(name: str, device: str) -> Kernel:
-    if checks.choice("kernel", name, KERNELS) == "auto":
-        name = "triton" if device == "cuda" else "warp"
-    if name != "reference" and device not in (("cpu",) if name == "warp" else ("cpu", "cuda")):
+    name = kernel_for(checks.choice("kernel", name, KERNELS), device)
+    if device not in KERNEL_DEVICES[name]:
         raise UnsupportedError(f"the {name} kernel does not run on {device}; torchray casts on cpu and cuda")
     try:
         module = importlib.import_module(f"torchray_kernels.{name}")

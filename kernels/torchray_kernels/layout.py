@@ -71,7 +71,9 @@ GEOM_ID = 19
 GEOM_BODY = 20
 GEOM_ROOT = 21  # link to the tree of its mesh or height field
 GEOM_CELLS = 22  # two words: a height field's cells along x and y; zero for all else
-GEOM_END = 24
+GEOM_END = 24  # of what placing a geom copies
+GEOM_FIXED = 24  # not zero if its pose is in the world
+GEOM_HIDDEN = 25
 
 ABSENT = 0
 PLANE = 1

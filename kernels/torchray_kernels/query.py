@@ -12,7 +12,7 @@ class Geometry(NamedTuple):
     geoms: Tensor  # [geoms, GEOM_WORDS]: every geom of the scene
     surfaces: Tensor  # [lines, LINE]: the trees of all meshes and height fields
     static: Tensor  # [lines, LINE]: a tree over the selected static geoms, its root first
-    moving: Tensor  # [n]: rows of `geoms` that are selected and follow a body
+    moving: Tensor  # [n]: selected geoms to place in each call; a row of `geoms`, or minus one minus a variant
 
 
 class Rays(NamedTuple):
@@ -34,10 +34,11 @@ class Rays(NamedTuple):
 
 
 class Poses(NamedTuple):
-    """Where the bodies are. They may be absent if no selected geom moves."""
+    """What differs between environments. Each may be absent if no selected geom needs it."""
 
     pos: Tensor | None = None  # [envs, bodies, 3]
     quat: Tensor | None = None  # [envs, bodies, 4]
+    variants: Tensor | None = None  # [envs, variants, GEOM_WORDS], contiguous within an environment
 
 
 class Hits(NamedTuple):

@@ -1,6 +1,5 @@
 """Each environment's time: which rows restart, and which take a frame."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,7 @@ from torch import Tensor
 from torchray import checks
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule
-
-Rows = Tensor | Sequence[int] | Sequence[bool] | slice | int | None
+from torchray.rows import Rows, row_mask
 
 
 class Tick(NamedTuple):
@@ -43,6 +41,9 @@ class Clock(DeviceModule):
         """Restart these rows at the next tick, when their new poses are known."""
         self.pending.logical_or_(row_mask(rows, self.num_envs, self.device))
 
+    def restarting(self, reset: Tensor | None) -> Tensor:
+        return self.pending.clone() if reset is None else self.pending | self._per_row("reset", reset)
+
     def forward(
         self, envs: int, reset: Tensor | None = None, step: Tensor | None = None, due: Tensor | None = None
     ) -> Tick:
@@ -50,7 +51,7 @@ class Clock(DeviceModule):
             raise TorchrayError(
                 f"this module keeps state for {self.num_envs} environments, but got {envs}; set num_envs"
             )
-        reset = self.pending.clone() if reset is None else self.pending | self._per_row("reset", reset)
+        reset = self.restarting(reset)
         self.pending.zero_()
         if step is None:
             wait, taken = self.wait - 1, torch.zeros_like(self.taken)
@@ -80,23 +81,3 @@ class Clock(DeviceModule):
                 f"got {values.dtype} of shape {list(values.shape)} on {values.device}"
             )
         return values.reshape(self.num_envs)
-
-
-def row_mask(rows: Rows, envs: int, device: torch.device) -> Tensor:
-    """From a mask, ids or a slice; None is all. Ids on a GPU are not read back: those out of range name no row."""
-    mask = torch.zeros(envs + 1, dtype=torch.bool, device=device)
-    if rows is None or isinstance(rows, slice):
-        mask[:envs][rows or slice(None)] = True
-        return mask[:envs]
-    given = torch.as_tensor(rows)
-    if given.dtype == torch.bool:
-        if given.shape not in ((envs,), (envs, 1)):
-            raise TorchrayError(f"a mask of rows must have the shape [{envs}]; got {list(given.shape)}")
-        return given.reshape(envs).to(device)
-    if given.is_floating_point() and given.numel():
-        raise TorchrayError(f"rows must be whole numbers, a bool mask or a slice; got {given.dtype}")
-    ids = given.flatten().long()
-    outside = (ids < 0) | (ids >= envs)
-    if ids.device.type == "cpu" and outside.any():
-        raise TorchrayError(f"there is no row {int(ids[outside][0])}; rows go from 0 to {envs - 1}")
-    return mask.index_fill_(0, ids.masked_fill(outside, envs).to(device), True)[:envs]

@@ -33,9 +33,12 @@ class Stage(DeviceModule):
     def step(self, reading: Reading, tick: Tick) -> Reading:
         return Reading(self(reading.value), reading.valid, reading.miss)
 
-    def extra_repr(self) -> str:
+    def settings(self) -> dict[str, Any]:
         public = {name: value for name, value in vars(self).items() if name != "training" and name[0] != "_"}
-        return ", ".join(f"{name}={value}" for name, value in public.items() if not isinstance(value, Tensor))
+        return {name: value for name, value in public.items() if isinstance(value, int | float | str | tuple)}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.settings().items())
 
 
 class Noise(Stage):

@@ -30,8 +30,8 @@ class _Ring(Timed):
         self.ages = self._own(torch.arange(self.frames).flip(0) * self.stride)
         self.delays = self._own(torch.full((envs,), self.delay[0]))
 
-    def look_back(self, reading: Reading, tick: Tick) -> tuple[Tensor, Tensor]:
-        """Values and masks [envs, frames, ...], oldest first."""
+    def remember(self, reading: Reading, tick: Tick) -> Tensor:
+        """Store the frames that are due. Returns the numbers [envs, frames] of those to give out, oldest first."""
         value, valid, _ = reading
         check_frame(self, value, self.values)
         delays = self.delays
@@ -43,7 +43,11 @@ class _Ring(Timed):
         newest = self.starts + torch.where(tick.due, tick.frame % self._length, self._length)
         self.values.index_copy_(0, newest, value.detach().to(self.values.dtype))
         self.masks.index_copy_(0, newest, valid)
-        wanted = (tick.frame[:, None] - delays[:, None] - self.ages).clamp(min=0)
+        return (tick.frame[:, None] - delays[:, None] - self.ages).clamp(min=0)
+
+    def look_back(self, reading: Reading, tick: Tick) -> tuple[Tensor, Tensor]:
+        """Values and masks [envs, frames, ...]."""
+        value, wanted = reading.value, self.remember(reading, tick)
         slots = (self.starts[:, None] + wanted % self._length).flatten()
         values = self.values.index_select(0, slots).unflatten(0, (-1, self.frames))
         masks = torch.ops.torchray.take_masks(self.masks, slots).unflatten(0, (-1, self.frames))
@@ -71,6 +75,16 @@ class History(_Ring):
     def step(self, reading: Reading, tick: Tick) -> Reading:
         values, masks = self.look_back(reading, tick)
         return Reading(self.arrange(values), self.arrange(masks), reading.miss)
+
+    def step_into(self, reading: Reading, tick: Tick, values: Tensor | None, masks: Tensor | None) -> None:
+        """`step`, straight into these tensors [envs, ...], with no stack of frames in between."""
+        slots = self.starts[:, None] + self.remember(reading, tick) % self._length
+        for store, target in ((self.values, values), (self.masks, masks)):
+            if target is not None and target.is_contiguous():
+                torch.index_select(store, 0, slots.flatten(), out=target.view(-1, *store.shape[1:]))
+            elif target is not None:
+                for frame, part in enumerate(target.view(len(target), self.frames, *store.shape[1:]).unbind(1)):
+                    part.copy_(store.index_select(0, slots[:, frame]))
 
 
 class Latency(_Ring):

@@ -3,16 +3,23 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
+from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from torchray import checks
+from torchray.contract import Capabilities
+from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
-from torchray.nn.clock import Clock, Rows, Tick
+from torchray.nn.clock import Clock, Tick
 from torchray.nn.image import Crop
 from torchray.nn.stage import Hold, Noise, Reading, Stage, Timed
+from torchray.nn.timing import History
+from torchray.nn.values import Flatten
+from torchray.rows import Rows
 from torchray.runtime.on_robot import OnRobot
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
@@ -37,11 +44,20 @@ class Pipeline(KeyedModule):
             raise TorchrayError(
                 f"the sensor has num_envs={sensor.clock.num_envs}, and the pipeline {num_envs}; make them equal"
             )
+        sensor.caster.check_envs(num_envs)
         self.to(sensor.device)
         self.sensor = copy.deepcopy(sensor, {id(mount): mount for mount in sensor.rig.live_mounts or ()})
         self.sensor.reset()
         self.own_clock = Clock(num_envs).to(self.device) if sensor.clock is None else None
         chain = [copy.deepcopy(stage) if isinstance(stage, Timed) else stage for stage in _unnested(stages)]
+        self._stage_settings = [
+            {
+                "type": type(stage).__name__,
+                **(stage.settings() if isinstance(stage, Stage) else {"repr": stage.extra_repr()}),
+            }
+            for stage in chain
+            if not (isinstance(stage, Stage) and stage.simulated)
+        ]
         self.folded_crop = self._fold_crop(chain)
         if sensor.clock is not None:
             chain = list(_holding_noise(chain))
@@ -53,6 +69,8 @@ class Pipeline(KeyedModule):
         example = self.sensor._first_output(1)
         self._miss = example.miss
         self._example = self._allocate(self.stages, example)
+        shaping = [i for i, stage in enumerate(self.stages) if type(stage) is not Flatten]
+        self._last_history = shaping[-1] if shaping and type(self.stages[shaping[-1]]) is History else None
         reads = dict.fromkeys([*sensor._reads, *TIME_KEYS])
         self._declare(list(reads), sensor._writes, sensor._renames() | dict(keys or {}))
 
@@ -66,7 +84,7 @@ class Pipeline(KeyedModule):
         del chain[at]
         return crop
 
-    def _allocate(self, stages: Iterable[Module], example: Reading) -> tuple[tuple[tuple[int, ...], torch.dtype], ...]:
+    def _allocate(self, stages: Iterable[Module], example: Reading) -> list[Spec]:
         """Try each stage on a blank frame, to size the next and to fail early. Returns the last shapes and dtypes."""
         tick = Clock(1).to(self.device)(1)
         with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
@@ -80,12 +98,30 @@ class Pipeline(KeyedModule):
                 except (RuntimeError, TypeError, IndexError) as error:
                     found = f"{example.value.dtype} [envs, {', '.join(map(str, example.value.shape[1:]))}]"
                     raise TorchrayError(f"the stage {type(stage).__name__} cannot take {found}: {error}") from error
-        return tuple((tuple(part.shape[1:]), part.dtype) for part in example[:2])
+        return [_spec_of(part) for part in example[:2]]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the first output after the stages, less the environments."""
-        return self._example[0][0]
+        return self._example[0].shape
+
+    @property
+    def specs(self) -> dict[Key, Spec]:
+        """The shape and dtype under each output key."""
+        blanks = (self.sensor._blank(name, 1) for name in self.sensor.outputs[1:])
+        others = (_spec_of(blank.flatten(1) if self.sensor.flat else blank) for blank in blanks)
+        return dict(zip(self.out_keys_source, (self._example[0], *others, self._example[1]), strict=True))
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.sensor.capabilities
+
+    def settings(self) -> dict[str, Any]:
+        return {"sensor": self.sensor.settings(), "stages": self._stage_settings}
+
+    def restarting(self, state: TensorDictBase) -> Tensor:
+        """The rows that start an episode if this state comes next."""
+        return self._clock.restarting(self._inputs(state).get("reset"))
 
     @property
     def _clock(self) -> Clock:
@@ -99,7 +135,20 @@ class Pipeline(KeyedModule):
         """The stages, less those that simulate the sensor's faults, as a module for real readings and for export."""
         return OnRobot(self.sensor, self.folded_crop, self.stages)
 
-    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
+    def forward(self, state: TensorDictBase, into: Mapping[Key, Tensor] | None = None) -> TensorDictBase:
+        """With `into`, only the outputs under its keys are made, in its tensors, and without gradients."""
+        if into is None:
+            return super().forward(state)  # type: ignore[no-any-return]
+        targets = {name: into[key] for name, key in zip(self._writes, self.out_keys_source, strict=True) if key in into}
+        with torch.no_grad():
+            outputs = self._compute(self._inputs(state), state.batch_size[0], targets)
+            for name, target in targets.items():
+                if name in outputs:
+                    target.copy_(outputs[name])
+        return self._store(state, targets)
+
+    def _compute(self, inputs: Tensors, envs: int, targets: Tensors | None = None) -> Tensors:
+        """An output that went straight to its target is left out."""
         self.sensor._needs_state("keeping the frames of rows that are not due", "due" in inputs)
         tick = self._clock(envs, *(inputs.get(name) for name in TIME_KEYS))
         scan, reading = self.sensor._scan(inputs, envs, tick if self.own_clock is None else None)
@@ -107,9 +156,17 @@ class Pipeline(KeyedModule):
             reading = _apply(stage, reading, tick)
         outputs, first = self.sensor._describe(scan, reading), self.sensor.outputs[0]
         reading = Reading(outputs[first], outputs["valid"], self._miss)
-        for stage in self.stages:
+        for index, stage in enumerate(self.stages):
+            # The compiler does this by itself.
+            if targets is not None and index == self._last_history and not torch.compiler.is_compiling():
+                stage.step_into(reading, tick, targets.get(first), targets.get("valid"))  # type: ignore[operator]
+                return {name: outputs[name] for name in self.sensor.outputs[1:]}
             reading = _apply(stage, reading, tick)
         return {**outputs, first: reading.value, "valid": reading.valid}
+
+
+def _spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape[1:]), tensor.dtype)
 
 
 def _apply(stage: Module, reading: Reading, tick: Tick) -> Reading:

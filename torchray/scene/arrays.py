@@ -35,9 +35,13 @@ def describe_arrays(
     geom_names: Sequence[str] | None,
     body_names: Sequence[str] | None,
     body_parent: Any,
+    meshes: Sequence[Mesh],
+    proxy: bool,
 ) -> Description:
     if isinstance(shapes, str | Mesh | HeightField):
         raise TorchrayError("shapes must be a list with one entry per geom; put a single shape in a list")
+    if not all(isinstance(mesh, Mesh) for mesh in meshes):
+        raise TorchrayError("meshes must be a list of torchray.Mesh")
     n = len(shapes)
     kind = tuple(_kind_of(shape) for shape in shapes)
     owner = np.zeros(n, int) if body is None else checks.array("body", body, (n,), integer=True)
@@ -69,6 +73,8 @@ def describe_arrays(
         body_static=np.arange(bodies) == 0,
         body_pos=np.zeros((bodies, 3)),
         body_quat=identity.repeat(bodies, 0),
+        meshes=tuple(dict.fromkeys([*meshes, *(shape for shape in shapes if isinstance(shape, Mesh))])),
+        proxy=bool(proxy),
     )
 
 

@@ -46,8 +46,16 @@ class Description:
     body_static: Array
     body_pos: Array  # in the world; read for static bodies only
     body_quat: Array
+    meshes: tuple[Mesh, ...]  # also those that no geom shows yet
+    proxy: bool = False
     sites: dict[str, Attachment] = field(default_factory=dict)
     cameras: dict[str, Camera] = field(default_factory=dict)
 
     def label(self, geom: int) -> str:
         return repr(self.geom_names[geom]) if self.geom_names[geom] else f"number {geom}"
+
+    def refusal(self, geom: int) -> str:
+        return (
+            f"geom {self.label(geom)} is of kind {self.kind[geom]!r}, which torchray cannot cast exactly; "
+            f"leave it out with scene.select(exclude_geoms=[{self.geom_names[geom] or geom!r}])"
+        )

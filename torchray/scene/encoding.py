@@ -1,8 +1,9 @@
 """A description as the tensors that the kernels read: built on first use, and kept once per device."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import Tensor
 from torchray import rotations
 from torchray.checks import Array
 from torchray.errors import UnsupportedError
+from torchray.module import pin_address
 from torchray.scene.description import KINDS, Description
-from torchray.scene.surfaces import HeightField, Mesh
+from torchray.scene.surfaces import HeightField
 from torchray_kernels import build, layout
 from torchray_kernels.query import Geometry
 
@@ -29,16 +31,11 @@ _KERNEL_KINDS = {
 }
 
 
-def half_extents(kind: Array, size: Array) -> Array:
-    """Of each primitive's box, from MuJoCo's sizes."""
-    radius, length = size[..., :1], size[..., 1:2]
-    by_kind = {
-        "plane": np.where(size > 0, size, layout.HUGE) * [1, 1, 0],
-        "sphere": radius * [1, 1, 1],
-        "capsule": radius + length * [0, 0, 1],
-        "cylinder": radius * [1, 1, 0] + length * [0, 0, 1],
-    }
-    return np.select([(kind == name)[..., None] for name in by_kind], list(by_kind.values()), size)
+def half_extents(kind: str, size: Tensor) -> Tensor:
+    """Of a primitive's box, from MuJoCo's sizes [n, 3]."""
+    x, y, z = (torch.where(size > 0, size, layout.HUGE) if kind == "plane" else size).unbind(-1)
+    by_kind = {"plane": (x, y, 0 * z), "sphere": (x, x, x), "capsule": (x, x, x + y), "cylinder": (x, x, y)}
+    return torch.stack(by_kind.get(kind, (x, y, z)), -1)
 
 
 class Encoding:
@@ -53,42 +50,49 @@ class Encoding:
         """Trees are rebuilt rather than stored, so their layout is free to change."""
         return Encoding, (self.description,)
 
-    def geometry(self, selected: Array, device: torch.device) -> Geometry:
+    def geometry(
+        self, selected: Array, device: torch.device, variable: Sequence[int], surfaces: Tensor | None
+    ) -> Geometry:
+        """`variable` lists the geoms that have variants, and `surfaces` stands in for the shared pool."""
         scene = self.description
         for geom in np.flatnonzero(selected).tolist():
             if scene.kind[geom] not in KINDS:
-                raise UnsupportedError(
-                    f"geom {scene.label(geom)} is of kind {scene.kind[geom]!r}, which torchray cannot cast exactly; "
-                    f"leave it out with scene.select(exclude_geoms=[{scene.geom_names[geom] or geom!r}])"
-                )
-        is_static = scene.body_static[scene.body]
-        static, moving = np.flatnonzero(selected & is_static), np.flatnonzero(selected & ~is_static)
+                raise UnsupportedError(scene.refusal(geom))
+        rows = np.arange(len(selected), dtype=np.int32)
+        rows[list(variable)] = ~np.arange(len(variable))
+        is_static = scene.body_static[scene.body] & (rows >= 0)
+        static, moving = np.flatnonzero(selected & is_static), rows[selected & ~is_static]
 
         def kept(key: Hashable, make: Callable[[], Array]) -> Tensor:
             tensor = self._tensors.get((key, device))
             if tensor is None:
-                tensor = self._tensors[key, device] = _aligned(make()).to(device)
+                tensor = self._tensors[key, device] = pin_address(_aligned(make()).to(device))
             return tensor
 
         with self._lock, torch.inference_mode(False):
-            geoms, surfaces = self._tables
+            geoms, pool = self.tables
             return Geometry(
                 kept("geoms", lambda: geoms),
-                kept("surfaces", lambda: surfaces),
+                kept("surfaces", lambda: pool.lines) if surfaces is None else surfaces,
                 kept(("static", static.tobytes()), lambda: build.static_tree(geoms, static)),
-                kept(("moving", moving.tobytes()), lambda: moving.astype(np.int32)),
+                kept(("moving", moving.tobytes()), lambda: moving),
             )
 
     @cached_property
-    def _tables(self) -> tuple[Array, Array]:
-        scene = self.description
-        meshes = [surface for surface in dict.fromkeys(scene.surface) if isinstance(surface, Mesh)]
-        fields = [surface for surface in dict.fromkeys(scene.surface) if isinstance(surface, HeightField)]
+    def surface_index(self) -> dict[Any, int]:
+        fields = (surface for surface in self.description.surface if isinstance(surface, HeightField))
+        return {surface: i for i, surface in enumerate(dict.fromkeys([*self.description.meshes, *fields]))}
+
+    @cached_property
+    def tables(self) -> tuple[Array, build.Surfaces]:
+        scene, index = self.description, self.surface_index
         pool = build.encode_surfaces(
-            [(mesh._vertices, mesh._faces) for mesh in meshes], [(field._heights, field._extent) for field in fields]
+            [(mesh._vertices, mesh._faces) for mesh in scene.meshes],
+            [(field._heights, field._extent) for field in index if isinstance(field, HeightField)],
         )
-        index = {surface: i for i, surface in enumerate([*meshes, *fields])}
-        half = half_extents(np.array(scene.kind, str), scene.size)
+        half, kinds = np.zeros_like(scene.size), np.array(scene.kind, str)
+        for kind in set(scene.kind):
+            half[kinds == kind] = half_extents(kind, torch.from_numpy(scene.size[kinds == kind])).numpy()
         centre, root, cells = np.zeros_like(half), np.zeros(len(half), int), np.zeros((len(half), 2), int)
         for geom, surface in enumerate(scene.surface):
             if surface is not None:
@@ -110,8 +114,9 @@ class Encoding:
             body=scene.body,
             root=root,
             cells=cells,
+            fixed=scene.body_static[scene.body],
         )
-        return _aligned(geoms).numpy(), _aligned(pool.lines).numpy()
+        return _aligned(geoms).numpy(), pool._replace(lines=_aligned(pool.lines).numpy())
 
 
 def _aligned(words: Array) -> Tensor:

@@ -48,7 +48,8 @@ def describe_model(model: Any) -> tuple[Description, Array]:
         static[body] &= static[model.body_parentid[body]]
     kinds = [mujoco.mjtGeom(int(kind)).name.removeprefix("mjGEOM_").lower() for kind in model.geom_type]
     assets = [(kind, int(index)) for kind, index in zip(kinds, model.geom_dataid, strict=True)]
-    surfaces = {asset: _surface(model, *asset) for asset in set(assets)}
+    meshes = [("mesh", index) for index in range(model.nmesh)]
+    surfaces: dict[tuple[str, int], Any] = {asset: _surface(model, *asset) for asset in {*assets, *meshes}}
 
     def with_flexes(values: Array, row: Any) -> Array:
         return np.concatenate([values, np.broadcast_to(row, (model.nflex, *values.shape[1:]))])
@@ -67,6 +68,7 @@ def describe_model(model: Any) -> tuple[Description, Array]:
         body_static=static,
         body_pos=data.xpos.copy(),
         body_quat=data.xquat.copy(),
+        meshes=tuple(surfaces[mesh] for mesh in meshes),
         sites={name: _attachment(model.site(name)) for name in _names(model, "SITE", model.nsite) if name},
         cameras={name: _camera(model, name) for name in _names(model, "CAMERA", model.ncam) if name},
     )

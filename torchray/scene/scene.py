@@ -10,26 +10,28 @@ from torch import Tensor
 from torchray import checks
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.rows import Rows
 from torchray.scene.arrays import describe_arrays
 from torchray.scene.description import Description
 from torchray.scene.encoding import Encoding
 from torchray.scene.selection import Names, listed, matching, with_descendants
 from torchray.scene.surfaces import HeightField, Mesh, read_only
+from torchray.scene.variables import Variables
 from torchray_kernels.query import Geometry
 
 PICKLE_VERSION = 1
 
 
 class Scene:
-    """Geoms on bodies. Immutable; make one with `from_mujoco` or `from_arrays`.
+    """Geoms on bodies, immutable but for what `with_variables` declares. Make one with `from_mujoco` or `from_arrays`.
 
     Geom ids index the per-geom properties, and body ids the body axis of poses. Selecting keeps both.
     """
 
-    __slots__ = ("_encoding", "_selected")
+    __slots__ = ("_encoding", "_selected", "_variables")
 
-    def __init__(self, encoding: Encoding, selected: Array) -> None:
-        self._encoding, self._selected = encoding, selected
+    def __init__(self, encoding: Encoding, selected: Array, variables: Variables | None = None) -> None:
+        self._encoding, self._selected, self._variables = encoding, selected, variables
 
     @classmethod
     def from_mujoco(cls, model: Any) -> "Scene":
@@ -52,13 +54,18 @@ class Scene:
         geom_names: Sequence[str] | None = None,
         body_names: Sequence[str] | None = None,
         body_parent: Any = None,
+        meshes: Sequence[Mesh] = (),
+        proxy: bool = False,
     ) -> "Scene":
         """From one entry per geom, with no need for MuJoCo. Body 0 is the world; every other body moves.
 
         A shape is "plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", a `Mesh` or a `HeightField`.
         Sizes are MuJoCo's half extents and radii. `pos` and `quat` place each geom in its `body`.
+        `meshes` are further ones for variable geoms to choose. A `proxy` only stands in for a simulator's geometry.
         """
-        description = describe_arrays(shapes, size, pos, quat, body, group, geom_names, body_names, body_parent)
+        description = describe_arrays(
+            shapes, size, pos, quat, body, group, geom_names, body_names, body_parent, meshes, proxy
+        )
         return cls(Encoding(description), np.ones(len(shapes), bool))
 
     def select(
@@ -95,19 +102,60 @@ class Scene:
             selected &= np.isin(scene.group, [checks.whole("a group", group) for group in listed(groups)])
         if any(wanted is not None for wanted in (geoms, bodies, subtrees)):
             selected &= named(geoms, bodies, subtrees)
-        return Scene(self._encoding, selected)
+        return Scene(self._encoding, selected, self._variables)
+
+    def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = ()) -> "Scene":
+        """A scene in which `geoms` can differ between environments, and the height fields in `heights` be replaced.
+
+        Its selections, and all their sensors, share those values.
+        """
+        if self._variables is not None:
+            raise TorchrayError("this scene already has variables; declare them all in one call")
+        declared = (matching("geom", names, self.geom_names).nonzero()[0].tolist() for names in (geoms, heights))
+        return Scene(
+            self._encoding, self._selected, Variables(self._encoding, checks.whole("num_envs", num_envs), *declared)
+        )
+
+    def set_geom(
+        self,
+        geom: str | int,
+        *,
+        rows: Rows = None,
+        size: Any = None,
+        pos: Any = None,
+        quat: Any = None,
+        mesh: Any = None,
+        visible: Any = None,
+    ) -> None:
+        """Change a variable geom in some environments. `size` is MuJoCo's three numbers, and `mesh` indexes `meshes`.
+
+        A value is one for all rows, or has a row for every environment (with a mask) or for each id.
+        """
+        values = {"size": size, "pos": pos, "quat": quat, "mesh": mesh, "visible": visible}
+        variables, index = self._declared(geom, "geoms")
+        variables.set_geom(index, rows, {name: value for name, value in values.items() if value is not None})
+
+    def set_heights(self, geom: str | int, heights: Any) -> None:
+        """Replace a variable height field's data, in metres and of the same shape, in every environment."""
+        variables, index = self._declared(geom, "heights")
+        variables.set_heights(index, heights)
+
+    def _declared(self, geom: str | int, role: str) -> tuple[Variables, int]:
+        index, variables = _id_of("geom", geom, self.geom_names), self._variables
+        if variables is None or index not in (variables.geoms if role == "geoms" else variables.fields):
+            raise UnsupportedError(
+                f"geom {self._description.label(index)} cannot change: declare it with "
+                f"scene.with_variables({role}=[{geom!r}], ...), and build the sensors on the scene that returns"
+            )
+        return variables, index
 
     def geometry(self, device: torch.device | str = "cpu") -> Geometry:
         """The four tensors that `torch.ops.torchray` takes. They are shared, so do not change them."""
-        return self._encoding.geometry(self._selected, torch.empty(0, device=device).device)
+        variable, surfaces = ((), None) if self._variables is None else (self._variables.ids, self._variables.surfaces)
+        return self._encoding.geometry(self._selected, torch.empty(0, device=device).device, variable, surfaces)
 
     def body_id(self, body: str | int) -> int:
-        names = self.body_names
-        if not isinstance(body, str):
-            return checks.whole("a body id", body, most=len(names) - 1)
-        if not body or body not in names:
-            raise checks.unknown_name("body", body, names)
-        return names.index(body)
+        return _id_of("body", body, self.body_names)
 
     @property
     def _description(self) -> Description:
@@ -128,6 +176,15 @@ class Scene:
     @property
     def surface(self) -> tuple[Mesh | HeightField | None, ...]:
         return self._description.surface
+
+    @property
+    def meshes(self) -> tuple[Mesh, ...]:
+        return self._description.meshes
+
+    @property
+    def variants(self) -> Tensor | None:
+        """The ops' argument of that name."""
+        return None if self._variables is None else self._variables.variants
 
     @property
     def size(self) -> Tensor:
@@ -164,12 +221,25 @@ class Scene:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": PICKLE_VERSION, "encoding": self._encoding, "selected": self._selected}
+        return {
+            "version": PICKLE_VERSION,
+            "encoding": self._encoding,
+            "selected": self._selected,
+            "variables": self._variables,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
             raise UnsupportedError(f"this scene was pickled in format {state['version']}; upgrade torchray to load it")
-        self._encoding, self._selected = state["encoding"], state["selected"]
+        self._encoding, self._selected, self._variables = state["encoding"], state["selected"], state["variables"]
+
+
+def _id_of(kind: str, name: str | int, names: tuple[str, ...]) -> int:
+    if not isinstance(name, str):
+        return checks.whole(f"a {kind} id", name, most=len(names) - 1)
+    if not name or name not in names:
+        raise checks.unknown_name(kind, name, names)
+    return names.index(name)
 
 
 def require_scene(scene: Any) -> Scene:

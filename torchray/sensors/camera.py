@@ -1,7 +1,8 @@
 """`DepthCamera`."""
 
 from collections.abc import Iterable
-from typing import Unpack
+from dataclasses import asdict
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -63,6 +64,9 @@ class DepthCamera(Sensor):
                 torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point])
             )
             self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3))
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"lens": asdict(self.lens), "limit": self.limit}
 
     def _set_pixels(self, pixels: Tensor) -> None:
         self.shape = (1, *pixels.shape[:2])

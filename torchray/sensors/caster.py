@@ -1,18 +1,21 @@
 """The part of every sensor that holds its scene and calls the op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchray import checks, ops
+from torchray.contract.capabilities import CAPABILITIES, Capabilities, allowed_approximations
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule, update_rows
 from torchray.scene.scene import Scene, require_scene
 from torchray.sensors import gradients
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.rays import Rays
+from torchray.support import capabilities
 from torchray_kernels.query import Poses
 
 POSE_KEYS = ("body_pos", "body_quat")
@@ -27,11 +30,17 @@ def _detached(tensor: Any) -> Any:
     return None if tensor is None else tensor.detach()
 
 
-class Caster(DeviceModule):
+class SceneCaster(DeviceModule):
     """Its geometry belongs to the scene, which hands the same tensors to every caster on a device."""
 
     def __init__(
-        self, scene: Scene, min_distance: float, max_distance: float, cull_backfaces: bool, kernel: str
+        self,
+        scene: Scene,
+        min_distance: float,
+        max_distance: float,
+        cull_backfaces: bool,
+        kernel: str,
+        allow_approximate: Iterable[str],
     ) -> None:
         super().__init__()
         self.scene = require_scene(scene)
@@ -40,14 +49,50 @@ class Caster(DeviceModule):
         ops.check_range(self.min_distance, self.max_distance)
         self.cull_backfaces = bool(cull_backfaces)
         self.kernel = checks.choice("kernel", kernel, ops.KERNELS)
+        description, self.variables = scene._description, scene._variables
         self.num_bodies = len(scene.body_names)
-        self.body_moves = self._own(torch.from_numpy(~scene._description.body_static))
+        self.body_moves = self._own(torch.from_numpy(~description.body_static))
+        moves, kinds = (
+            ~description.body_static[description.body][scene._selected],
+            set(compress(scene.kind, scene._selected)),
+        )
+        self.needs_poses = bool(moves.any())
+        self.allowed = allowed_approximations(allow_approximate)
+        self.required: tuple[str, ...] = ()
+        used = {
+            "pose_sync": moves.any(),
+            "static_map": not moves.all(),
+            "rigid_mesh": "mesh" in kinds,
+            "hfield": "hfield" in kinds,
+        }
+        if self.variables is not None:
+            used |= {"per_env_geometry_size": bool(self.variables.geoms), "dynamic_hfield": bool(self.variables.fields)}
+        self.require("native_geometry", "device_output", *compress(used, used.values()))
         self.geometry = tuple(scene.geometry(self.device))
-        self.needs_poses = len(self.geometry[-1]) > 0
 
-    def poses(self, inputs: Tensors) -> Poses:
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities(self.scene, device=self.device, kernel=self.kernel)
+
+    @property
+    def variants(self) -> Tensor | None:
+        return None if self.variables is None else self.variables.variants
+
+    def require(self, *uses: str, envs: int | None = None) -> None:
+        """Refuse now what a module would use and cannot have. Outputs that need no capability may be among `uses`."""
+        names = (f"raycast.{'geom_id' if use == 'face_id' else use}" for use in uses)
+        self.required += tuple(name for name in names if name in CAPABILITIES)
+        self.capabilities.require(*self.required, allow_approximate=self.allowed)
+        self.check_envs(envs)
+
+    def check_envs(self, envs: int | None) -> None:
+        if self.variables is not None and envs is not None and envs != self.variables.num_envs:
+            raise TorchrayError(f"the scene's variables are for {self.variables.num_envs} environments, not {envs}")
+
+    def poses(self, inputs: Tensors, envs: int) -> Poses:
+        self.check_envs(envs)
         if "body_pos" not in inputs:
-            return Poses()
+            return Poses(variants=self.variants)
         for name, width in zip(POSE_KEYS, (3, 4), strict=True):
             tensor = inputs[name]
             if tensor.dim() != 3 or tensor.shape[1] != self.num_bodies or tensor.shape[2] != width:
@@ -61,7 +106,7 @@ class Caster(DeviceModule):
                 raise TorchrayError(
                     f"{name} is on {tensor.device} and the module on {self.device}; move one with .to()"
                 )
-        return Poses(inputs["body_pos"], inputs["body_quat"])
+        return Poses(inputs["body_pos"], inputs["body_quat"], self.variants)
 
     def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
         """With `into`, only its due rows are traced, and the results may be its own tensors."""
@@ -78,7 +123,22 @@ class Caster(DeviceModule):
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
         origins, directions, *optional = rays
         limits = self.min_distance, self.max_distance
-        query = *self.geometry, *poses, origins, directions, *limits, " ".join(outputs), self.cull_backfaces, *optional
+        geoms, surfaces, *trees = self.geometry
+        # Variables move with whichever sensor moved last, so their pool is looked up anew.
+        if self.variables is not None and self.variables.surfaces is not None:
+            surfaces = self.variables.surfaces
+        query: tuple[Any, ...] = (
+            geoms,
+            surfaces,
+            *trees,
+            poses.pos,
+            poses.quat,
+            origins,
+            directions,
+            *limits,
+            " ".join(outputs),
+        )
+        query += self.cull_backfaces, *optional, poses.variants
         if into is None:
             return dict(zip(outputs, torch.ops.torchray.cast.default(*query, self.kernel), strict=True))
         torch.ops.torchray.cast_into.default([into.results[name] for name in outputs], into.due, *query, self.kernel)
@@ -89,6 +149,7 @@ class Caster(DeviceModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
+        self.require()
         self.geometry = tuple(self.scene.geometry(self.device))
         return self
 

@@ -14,7 +14,7 @@ from torchray.scene import Scene
 from torchray.scene.surfaces import lengths
 from torchray.sensors.mount import Mount
 from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import Aim, Sensor, SensorOptions
+from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
 from torchray_kernels import layout
 
 
@@ -67,6 +67,10 @@ class HeightScan(Sensor):
         self.level = self._own(torch.tensor([[[1.0, 0, 0, 0]]]))
         self.level_offset = self._own(-(self.lift + self.points[..., 2]).repeat(1, len(mounts)))
         self._allocate()
+
+    def settings(self) -> dict[str, Any]:
+        own = {"alignment": self.alignment, "lift": self.lift, "tilt_rays": self.tilt_rays}
+        return super().settings() | own | {"pattern": {"shape": self.shape, "fingerprint": fingerprint(self.points)}}
 
     def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
         nominal = Rays(self.points, self.down)

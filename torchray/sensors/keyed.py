@@ -1,17 +1,16 @@
 """Modules that read and write a TensorDict under keys that can be renamed."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchray import checks
+from torchray.contract.protocols import Key as Key
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule
 
-Key = Any  # a string, or a tuple of strings for a nested key
 Tensors = dict[str, Tensor]
 # Keys that a state may leave out.
 OPTIONAL = ("reset", "step", "due")
@@ -36,8 +35,7 @@ class KeyedModule(DeviceModule, TensorDictModuleBase):
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
         raise NotImplementedError
 
-    def forward(self, state: TensorDictBase) -> TensorDictBase:
-        """Write the outputs into `state`, and return it."""
+    def _inputs(self, state: TensorDictBase) -> Tensors:
         if not isinstance(state, TensorDictBase):
             raise TorchrayError(f"expected a TensorDict with the keys {self.in_keys}; got {type(state).__name__}")
         batch = state.batch_size
@@ -52,7 +50,14 @@ class KeyedModule(DeviceModule, TensorDictModuleBase):
                 raise TorchrayError(
                     f"the state has no {key!r}; add it, or name another key with keys={{{name!r}: ...}}"
                 )
-        outputs = self._compute(inputs, batch[0])
+        return inputs
+
+    def forward(self, state: TensorDictBase) -> TensorDictBase:
+        """Write the outputs into `state`, and return it."""
+        return self._store(state, self._compute(self._inputs(state), state.batch_size[0]))
+
+    def _store(self, state: TensorDictBase, outputs: Tensors) -> TensorDictBase:
         for name, key in zip(self._writes, self.out_keys_source, strict=True):
-            state.set(key, outputs[name])
+            if name in outputs:
+                state.set(key, outputs[name])
         return state

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from torchray.scene import Scene
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.mount import Mount
 from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import FRAMES, Aim, Scan, Sensor, SensorOptions
+from torchray.sensors.sensor import FRAMES, Aim, Scan, Sensor, SensorOptions, fingerprint
 
 
 class Lidar(Sensor):
@@ -76,6 +76,10 @@ class Lidar(Sensor):
                 torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None]
             )
         self._allocate()
+
+    def settings(self) -> dict[str, Any]:
+        pattern = {"shape": (self.scans, *self.shape), "fingerprint": fingerprint(self.directions + self.origins)}
+        return super().settings() | {"pattern": pattern}
 
     def _current(self, table: Tensor, tick: Tick | None) -> Tensor:
         """Each environment's row of a table by scan."""

@@ -37,9 +37,10 @@ class MultiHop(RayCast):
         min_distance: float = 0.0,
         gap: float = 1e-4,
         outputs: Iterable[str] = ("distance", "hit"),
-        reads: Iterable[str] = tuple(ops.OUTPUTS),
+        reads: Iterable[str] | None = None,
         cull_backfaces: bool = False,
         kernel: str = "auto",
+        allow_approximate: Iterable[str] = (),
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__(
@@ -49,17 +50,21 @@ class MultiHop(RayCast):
             outputs=outputs,
             cull_backfaces=cull_backfaces,
             kernel=kernel,
+            allow_approximate=allow_approximate,
             keys=keys,
         )
         if not callable(accept):
             raise TorchrayError(f"accept must be a function from a dict of results to a bool tensor; got {accept!r}")
+        if reads is None:
+            reads = ("distance", "hit", "point", "normal") if scene._description.proxy else ops.OUTPUTS
         self.accept, self.hops, self.gap = accept, checks.whole("hops", hops, least=1), checks.positive("gap", gap)
         self._traced = tuple(
             dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])
         )
+        self.caster.require(*self._traced)
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        poses, (origins, directions, *_) = self.caster.poses(inputs), self._rays(inputs)
+        poses, (origins, directions, *_) = self.caster.poses(inputs, envs), self._rays(inputs)
         # An empty range costs no traversal, and gives every output its value for a miss.
         kept = self.caster.cast(
             self._writes, poses, Rays(origins, directions, near=origins.new_full((1, 1), layout.HUGE))
@@ -101,6 +106,7 @@ class MultiReturn(RayCast):
         outputs: Iterable[str] = ("distance", "hit"),
         cull_backfaces: bool = False,
         kernel: str = "auto",
+        allow_approximate: Iterable[str] = (),
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__(
@@ -110,13 +116,14 @@ class MultiReturn(RayCast):
             outputs=outputs,
             cull_backfaces=cull_backfaces,
             kernel=kernel,
+            allow_approximate=allow_approximate,
             keys=keys,
         )
         self.returns, self.gap = checks.whole("returns", returns, least=1), checks.positive("gap", gap)
         self._traced = tuple(dict.fromkeys(["distance", "hit", *self._writes]))
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        poses, (origins, directions, *_) = self.caster.poses(inputs), self._rays(inputs)
+        poses, (origins, directions, *_) = self.caster.poses(inputs, envs), self._rays(inputs)
         casts, near = [], None
         for _ in range(self.returns):
             casts.append(self.caster.cast(self._traced, poses, Rays(origins, directions, near=near)))

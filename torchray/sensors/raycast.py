@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from torchray import checks, ops
+from torchray.contract import Capabilities
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.sensors.caster import POSE_KEYS, Caster
+from torchray.sensors.caster import POSE_KEYS, SceneCaster
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.rays import Rays
 
@@ -28,16 +29,22 @@ class RayCast(KeyedModule):
         outputs: Iterable[str] = ("distance", "hit"),
         cull_backfaces: bool = False,
         kernel: str = "auto",
+        allow_approximate: Iterable[str] = (),
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__()
-        self.caster = Caster(scene, min_distance, max_distance, cull_backfaces, kernel)
+        self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
         self._declare(
             RAY_KEYS + POSE_KEYS * self.caster.needs_poses, checks.choices("outputs", outputs, ops.OUTPUTS), keys
         )
+        self.caster.require("per_env_rays", *self._writes)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.caster.capabilities
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        return self.caster.cast(self._writes, self.caster.poses(inputs), self._rays(inputs))
+        return self.caster.cast(self._writes, self.caster.poses(inputs, envs), self._rays(inputs))
 
     def _rays(self, inputs: Tensors) -> Rays:
         for name in RAY_KEYS:

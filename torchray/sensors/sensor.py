@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from torchray import checks, ops, rotations
+from torchray.contract import Capabilities
 from torchray.errors import TorchrayError
 from torchray.module import update_rows
-from torchray.nn.clock import Clock, Rows, Tick
+from torchray.nn.clock import Clock, Tick
 from torchray.nn.stage import Reading
+from torchray.rows import Rows
 from torchray.scene import Scene
-from torchray.sensors.caster import POSE_KEYS, Caster, Held
+from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.mount import Mount
 from torchray.sensors.randomization import Randomization
@@ -39,6 +41,7 @@ class SensorOptions(TypedDict, total=False):
     phase: Any
     randomize: Randomization | None
     kernel: str
+    allow_approximate: Iterable[str]
     keys: Mapping[str, Key] | None
 
 
@@ -57,6 +60,12 @@ class Scan(NamedTuple):
     frames: Frames
     hits: Tensors
     tick: Tick | None
+
+
+def fingerprint(table: Tensor) -> float:
+    """A number that differs between patterns, and that rounding hardly moves."""
+    values = table.detach().cpu().double().flatten()
+    return float((values * torch.arange(1, len(values) + 1).double().square().sin()).sum() / len(values) ** 0.5)
 
 
 class Sensor(KeyedModule):
@@ -88,10 +97,11 @@ class Sensor(KeyedModule):
         phase: Any = 0,
         randomize: Randomization | None = None,
         kernel: str = "auto",
+        allow_approximate: Iterable[str] = (),
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__()
-        self.caster = Caster(scene, min_distance, max_distance, cull_backfaces, kernel)
+        self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
         self.max_distance = self.caster.max_distance
         self.blind_distance = checks.number("blind_distance", blind_distance, least=0, most=self.max_distance)
         fill = checks.fill(fill)
@@ -108,8 +118,30 @@ class Sensor(KeyedModule):
         wanted = [outputs] if isinstance(outputs, str) else [name for name in outputs if name != "valid"]
         self.outputs = checks.choices("outputs", wanted, (*own_outputs, *VECTORS, *IDS))
         self._traced = ("distance", "hit", *(name for name in self.outputs if name in (*IDS, "normal")))
+        self.caster.require(
+            *self.outputs, *(() if num_envs is None else ("selected_rows", "per_env_rays")), envs=num_envs
+        )
         needs_poses = self.caster.needs_poses or not all(self.rig.static)
         self._declare(POSE_KEYS * needs_poses + TIME_KEYS * (self.clock is not None), (*self.outputs, "valid"), keys)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.caster.capabilities
+
+    def settings(self) -> dict[str, Any]:
+        """What gives the outputs their meaning. The scene and the simulated errors are left out, to be changed freely."""
+        caster, names = self.caster, self.caster.scene.body_names
+        mounts: Any = "live" if self.rig.live_mounts is not None else torch.cat(self.rig.nominal(), -1)[0].tolist()
+        return {
+            "type": type(self).__name__,
+            "outputs": self.outputs,
+            "bodies": [names[body] or body for body in self.rig.bodies.tolist()],
+            "mounts": mounts,
+            "min_distance": caster.min_distance,
+            "cull_backfaces": caster.cull_backfaces,
+            "period": 1 if self.clock is None else self.clock.period,
+            **{name: getattr(self, name) for name in ("max_distance", "blind_distance", "fill", "frame")},
+        }
 
     def _needs_state(self, what: str, needed: bool) -> None:
         if needed and self.clock is None:
@@ -157,7 +189,7 @@ class Sensor(KeyedModule):
 
     def _scan(self, inputs: Tensors, envs: int, tick: Tick | None) -> tuple[Scan, Reading]:
         """Cast. `tick` is the sensor's own, or None if it has no state."""
-        poses = self.caster.poses(inputs)
+        poses = self.caster.poses(inputs, envs)
         frames, into = self.rig(poses, envs, tick), None
         if tick is not None:
             frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))

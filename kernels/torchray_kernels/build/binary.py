@@ -34,7 +34,10 @@ def half_area(boxes: Array) -> Array:
 
 
 def split(boxes: Array, tree_of: Array, leaf_size: int, apart: Array) -> BinaryTrees:
-    """Split each tree's items until leaves hold `leaf_size`. Items marked `apart` get a subtree of their own."""
+    """Split each tree's items until leaves hold `leaf_size`.
+
+    Items marked `apart` get a subtree of their own, which counts as lying below the rest.
+    """
     items, node, live = np.arange(len(tree_of)), tree_of.astype(np.intp), boxes
     node_of = np.empty_like(items)
     lefts, axes, levels = [], [], list[slice]()
@@ -56,18 +59,24 @@ def split(boxes: Array, tree_of: Array, leaf_size: int, apart: Array) -> BinaryT
             right, axis[inner] = _choose_sides(live, node, count[inner], leaf_size, MAX_HEIGHT - len(levels))
             if not levels:
                 marked = np.bincount(node, apart[items])
-                right = np.where(((marked > 0) & (marked < count[inner]))[node], apart[items], right)
+                mixed = (marked > 0) & (marked < count[inner])
+                right, axis[inner] = np.where(mixed[node], ~apart[items], right), np.where(mixed, 2, axis[inner])
             node = 2 * node + right
         lefts.append(np.where(inner, level.stop + 2 * rank, -1))
         axes.append(axis)
         levels.append(level)
         width = 2 * int(inner.sum())
-    left = np.concatenate(lefts)
-    node_boxes = _minimum_by(node_of, boxes, len(left))
-    for level in reversed(levels):
+    return refit(BinaryTrees(np.concatenate(lefts), np.concatenate(axes), boxes, levels, node_of), boxes)
+
+
+def refit(trees: BinaryTrees, boxes: Array) -> BinaryTrees:
+    """The same trees around other boxes of their items."""
+    left = trees.left
+    node_boxes = _minimum_by(trees.node_of, boxes, len(left))
+    for level in reversed(trees.levels):
         parents = level.start + np.flatnonzero(left[level] >= 0)
         node_boxes[:, parents] = np.minimum(node_boxes[:, left[parents]], node_boxes[:, left[parents] + 1])
-    return BinaryTrees(left, np.concatenate(axes), node_boxes, levels, node_of)
+    return trees._replace(boxes=node_boxes)
 
 
 def _minimum_by(group: Array, rows: Array, groups: int) -> Array:

@@ -8,7 +8,16 @@ from torchray_kernels.build.binary import Array
 
 
 def encode_geoms(
-    *, kind: Array, rotation: Array, position: Array, half: Array, centre: Array, body: Array, root: Array, cells: Array
+    *,
+    kind: Array,
+    rotation: Array,
+    position: Array,
+    half: Array,
+    centre: Array,
+    body: Array,
+    root: Array,
+    cells: Array,
+    fixed: Array,
 ) -> Array:
     """One record per geom; see `layout` for the fields."""
     records = np.zeros((len(kind), layout.GEOM_WORDS), np.int32)
@@ -21,6 +30,7 @@ def encode_geoms(
     records[:, layout.GEOM_BODY] = body
     records[:, layout.GEOM_ROOT] = root
     records[:, layout.GEOM_CELLS : layout.GEOM_END] = cells
+    records[:, layout.GEOM_FIXED] = fixed
     return records
 
 
@@ -40,4 +50,4 @@ def static_tree(records: Array, rows: Array) -> Array:
     trees = binary.split(boxes, np.zeros_like(rows), 1, apart=reach.max(1) > layout.MAX_LENGTH)
     links = np.zeros(len(trees.left), int)
     links[trees.node_of] = wide.link(rows, layout.GEOM)
-    return wide.pack(trees, links, 0)
+    return wide.pack(trees, links, 0, trees)

@@ -14,6 +14,7 @@ class Surfaces(NamedTuple):
     """The pool, and for each mesh and then each height field its root and its box."""
 
     lines: Array
+    starts: Array  # the first line of a height field's own
     roots: Array
     low: Array  # [surfaces, 3]
     high: Array
@@ -21,11 +22,15 @@ class Surfaces(NamedTuple):
 
 def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[tuple[Array, Array]]) -> Surfaces:
     """Meshes are (vertices, faces). Height fields are (heights [rows, columns], (half x, half y, base depth))."""
-    parts = [Surfaces(np.empty((0, layout.LINE), np.int32), np.empty(0, int), np.empty((0, 3)), np.empty((0, 3)))]
+    parts = [
+        Surfaces(
+            np.empty((0, layout.LINE), np.int32), np.empty(0, int), np.empty(0, int), np.empty((0, 3)), np.empty((0, 3))
+        )
+    ]
     if meshes:
         parts.append(_encode_meshes(meshes))
     for heights, extent in fields:
-        parts.append(_encode_field(heights, extent, sum(len(part.lines) for part in parts)))
+        parts.append(encode_field(heights, extent, sum(len(part.lines) for part in parts)))
     return Surfaces(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -44,10 +49,11 @@ def _encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> Surfaces:
     members = by_leaf[start[leaves, None] + slot * (slot < count[leaves, None])]
     links = np.zeros(len(trees.left), int)
     links[leaves] = wide.link(layout.BLOCK_LINES * np.arange(len(leaves)), layout.TRIANGLES)
-    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0)
+    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0, trees)
 
 
-def _encode_field(heights: Array, extent: Array, first_line: int) -> Surfaces:
+def encode_field(heights: Array, extent: Array, first_line: int) -> Surfaces:
+    """The tree's shape does not depend on the heights, so other heights fit the same lines."""
     rows, columns = heights.shape
     x = np.linspace(-extent[0], extent[0], columns, dtype=np.float64).astype(np.float32)
     y = np.linspace(-extent[1], extent[1], rows, dtype=np.float64).astype(np.float32)
@@ -55,7 +61,9 @@ def _encode_field(heights: Array, extent: Array, first_line: int) -> Surfaces:
     walls = _walls(x, y, heights, float(extent[2]))
     boxes = np.concatenate([patch_boxes, _boxes(walls.reshape(len(walls), -1, 3))], axis=1)
     items = np.arange(boxes.shape[1])
-    trees = binary.split(boxes, np.zeros_like(items), 1, items >= len(patches))
+    level = boxes.copy()
+    level[2], level[5] = 0, x[0] - x[1]
+    trees = binary.split(level, np.zeros_like(items), 1, items >= len(patches))
     links = np.zeros(len(trees.left), int)
     links[trees.node_of] = np.r_[
         wide.link(first_line + np.arange(len(patches)), layout.PATCH),
@@ -64,13 +72,16 @@ def _encode_field(heights: Array, extent: Array, first_line: int) -> Surfaces:
     face_ids = np.full(walls.shape[:2], -1)
     face_ids[-1] = 0
     leaves = np.concatenate([patches, _blocks(walls, face_ids)])
-    return _with_nodes(leaves, trees, links, first_line)
+    return _with_nodes(leaves, binary.refit(trees, boxes), links, first_line, trees)
 
 
-def _with_nodes(leaves: Array, trees: binary.BinaryTrees, links: Array, first_line: int) -> Surfaces:
+def _with_nodes(
+    leaves: Array, trees: binary.BinaryTrees, links: Array, first_line: int, shaped_like: binary.BinaryTrees
+) -> Surfaces:
     first_node, roots = first_line + len(leaves), trees.levels[0]
     return Surfaces(
-        np.concatenate([leaves, wide.pack(trees, links, first_node)]),
+        np.concatenate([leaves, wide.pack(trees, links, first_node, shaped_like)]),
+        np.full(roots.stop, first_line),
         wide.link(first_node + layout.NODE_LINES * np.arange(roots.stop), layout.NODE),
         trees.boxes[:3, roots].T,
         -trees.boxes[3:, roots].T,

@@ -25,12 +25,13 @@ def link(index: Array | int, tag: Array | int) -> Array:
     return np.asarray(index << layout.TAG_BITS | tag)
 
 
-def pack(trees: BinaryTrees, leaf_links: Array, first_line: int) -> Array:
+def pack(trees: BinaryTrees, leaf_links: Array, first_line: int, shaped_like: BinaryTrees) -> Array:
     """The lines of all nodes, the roots first and every child after its parent.
 
     `leaf_links` is indexed by binary node, and `first_line` is where the caller will put the result.
+    The boxes of `shaped_like`, the same trees, decide which nodes there are.
     """
-    levels = _gather_levels(trees, _best_shares(trees))
+    levels = _gather_levels(trees, _best_shares(shaped_like))
     if len(levels) > layout.MAX_DEPTH:
         levels = _gather_levels(trees, np.arange(WIDTH + 1)[:, None] // 2 * (trees.left >= 0))
     packed, parents, line = [], np.full(trees.levels[0].stop, -1), first_line

@@ -1,6 +1,7 @@
 """Poses the rays and geoms, and keeps each ray's nearest crossing."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +15,20 @@ MAX_PAIRS = 2**21
 
 
 def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
+    if poses.variants is not None:
+        _trace_each_world(geometry, rays, poses, poses.variants, hits)
+        return
     origin, direction, near, far = _world_rays(rays)
     shape = near.shape
     best = torch.full_like(near, torch.inf).flatten()
     normal = torch.zeros_like(origin).flatten(0, 1)
     geom_id, body_id, face_id = (torch.full_like(best, -1, dtype=torch.int32) for _ in range(3))
     static = contents.leaves(geometry.static, layout.NODE) >> layout.TAG_BITS if len(geometry.static) else None
-    moving = set(geometry.moving.tolist())
+    moving = {row for row in geometry.moving.tolist() if row >= 0 and not geometry.geoms[row, layout.GEOM_HIDDEN]}
     # In order of id, and replaced only by what is strictly nearer: ties go to the lower id.
     for geom in sorted(moving.union([] if static is None else static.tolist())) if best.numel() else ():
         record = geometry.geoms[geom]
-        rotation, position = _placed(record, poses if geom in moving else None, shape[0])
+        rotation, position = _placed(record, poses, shape[0])
         local_origin = ((origin - position[:, None]) @ rotation).flatten(0, 1)
         local_direction = (direction @ rotation).flatten(0, 1)
         slack = (layout.ROUNDING * position.abs().amax(-1)).repeat_interleave(shape[1])
@@ -49,6 +53,19 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     for output, value in zip(hits, (distance, hit, point, normal, geom_id, body_id, face_id), strict=True):
         if output is not None:
             output[rows] = value.reshape(output.shape).to(output.dtype)[rows]
+
+
+def _trace_each_world(geometry: Geometry, rays: Rays, poses: Poses, variants: Tensor, hits: Hits) -> None:
+    """Each environment on its own, with its variants written into the geom table."""
+
+    def row_of(parts: tuple[Any, ...], env: int) -> list[Any]:
+        return [part[env : env + 1] if isinstance(part, Tensor) else part for part in parts]
+
+    for env, records in enumerate(variants):
+        ids, moving = records[:, layout.GEOM_ID], geometry.moving.clone()
+        moving[moving < 0] = ids[~moving[moving < 0]]
+        world = geometry._replace(geoms=geometry.geoms.index_copy(0, ids.long(), records), moving=moving)
+        trace(world, Rays(*row_of(rays, env)), Poses(*row_of(poses[:2], env)), Hits(*row_of(hits, env)))
 
 
 def _rotation(pos: Tensor, quat: Tensor) -> Tensor:
@@ -79,13 +96,15 @@ def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return origin.where(good[..., None], 0), direction.where(good[..., None], 0), near, far.where(good, -1)
 
 
-def _placed(record: Tensor, poses: Poses | None, envs: int) -> tuple[Tensor, Tensor]:
+def _placed(record: Tensor, poses: Poses, envs: int) -> tuple[Tensor, Tensor]:
     reals = record.view(torch.float32).double()
     rotation = reals[layout.GEOM_ROTATION :][:9].reshape(3, 3)
     position = reals[layout.GEOM_POSITION :][:3]
-    if poses is None or poses.pos is None or poses.quat is None:
-        return rotation.expand(envs, 3, 3), position.expand(envs, 3)
     body = int(record[layout.GEOM_BODY])
+    if record[layout.GEOM_FIXED]:
+        return rotation.expand(envs, 3, 3), position.expand(envs, 3)
+    if poses.pos is None or poses.quat is None or body >= poses.pos.shape[1]:
+        return rotation.expand(envs, 3, 3) * torch.nan, position.expand(envs, 3)
     turn = _rotation(poses.pos[:, body], poses.quat[:, body])
     return turn @ rotation, poses.pos[:, body] + turn @ position
 

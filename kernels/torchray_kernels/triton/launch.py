@@ -42,13 +42,14 @@ def launches(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> Iterat
     if not envs * frames * per_frame:
         return
     count, bodies = geometry.moving.shape[0], 0 if poses.pos is None else poses.pos.shape[1]
-    nodes = triton.cdiv(count, layout.WIDTH) if bodies else 0
+    nodes = triton.cdiv(count, layout.WIDTH)
     placed = geometry.geoms.new_empty(envs * nodes * WORDS_PER_NODE.value)
     if nodes:
         slots = envs * nodes * layout.WIDTH
         options = _options(slots, warps=4)
         sizes = envs, bodies, count, nodes
-        arguments = placed, geometry.geoms, geometry.moving, *map(_strided, poses), *sizes
+        sources = poses if bodies else Poses(variants=poses.variants)
+        arguments = placed, geometry.geoms, geometry.moving, *map(_strided, sources), *sizes
         yield Launch(place, triton.cdiv(slots, options["BLOCK"]), arguments, options)
     options = _options(per_frame, warps=1) | {"CULL": rays.cull_backfaces, "maxnreg": MAX_REGISTERS}
     inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.active

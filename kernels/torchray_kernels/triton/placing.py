@@ -32,6 +32,7 @@ def place(
     moving: tl.tensor,
     body_pos: Strided,
     body_quat: Strided,
+    variants: Strided,
     envs: tl.tensor,
     bodies: tl.tensor,
     count: tl.tensor,
@@ -42,10 +43,25 @@ def place(
     # Lanes past the end repeat the last slot, and write the same values to it.
     item = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), envs * nodes * layout.WIDTH - 1)
     env, index = item // (nodes * layout.WIDTH), item % (nodes * layout.WIDTH)
-    source = geoms + tl.load(moving + tl.minimum(index, count - 1)) * layout.GEOM_WORDS
-    body = tl.load(source + layout.GEOM_BODY)
-    turn, shift, good = load_pose(body_pos, body_quat, env, tl.minimum(body, bodies - 1))
-    seen = good & (index < count) & (body < bodies)
+    row = tl.load(moving + tl.minimum(index, count - 1))
+    source = geoms + tl.maximum(row, 0) * layout.GEOM_WORDS
+    seen = index < count
+    if variants is None:
+        seen &= row >= 0
+    else:
+        source = tl.where(row < 0, variants[0] + (env * variants[1] + ~row * layout.GEOM_WORDS), source)
+    seen &= tl.load(source + layout.GEOM_HIDDEN) == 0
+    fixed = tl.load(source + layout.GEOM_FIXED) != 0
+    zero = tl.zeros((BLOCK,), tl.float32)
+    turn, shift = ((zero + 1.0, zero, zero), (zero, zero + 1.0, zero), (zero, zero, zero + 1.0)), (zero, zero, zero)
+    if body_pos is None:
+        seen &= fixed
+    else:
+        body = tl.load(source + layout.GEOM_BODY)
+        rows, position, good = load_pose(body_pos, body_quat, env, tl.minimum(body, bodies - 1))
+        seen &= fixed | (good & (body < bodies))
+        turn = choose(fixed, turn[0], rows[0]), choose(fixed, turn[1], rows[1]), choose(fixed, turn[2], rows[2])
+        shift = choose(fixed, shift, position)
     local = inverse_rotation_of(source)
     rows = rotate(local, turn[0]), rotate(local, turn[1]), rotate(local, turn[2])
     position = plus(shift, rotate(turn, reals(source + layout.GEOM_POSITION, 1)))

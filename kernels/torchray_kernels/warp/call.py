@@ -24,6 +24,7 @@ class Call:
     active: Memory
     body_pos: Memory
     body_quat: Memory
+    variants: Memory
     distance: Memory
     hit: Memory
     point: Memory

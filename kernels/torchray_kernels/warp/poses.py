@@ -5,7 +5,18 @@ import warp as wp
 from torchray_kernels import layout
 from torchray_kernels.warp.call import PLACED, Call, placed_nodes, placed_tree_start
 from torchray_kernels.warp.lanes import struct
-from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, put_lanes, put_vec3, put_word, real, word
+from torchray_kernels.warp.memory import (
+    Memory,
+    load_lanes,
+    load_vec3,
+    part,
+    present,
+    put_lanes,
+    put_vec3,
+    put_word,
+    real,
+    word,
+)
 
 
 @struct
@@ -44,22 +55,26 @@ def record_pose(records: Memory, record: int) -> Pose:
 @wp.func
 def place_geom(call: Call, scratch: Memory, env: int, index: int, slot: int) -> None:
     """Write a moving geom's record in the world frame, and its box. With a bad pose its slot stays empty."""
-    source = word(call.moving, index) * layout.GEOM_WORDS
-    owner = word(call.geoms, source + layout.GEOM_BODY)
-    if owner >= call.bodies:
+    row = word(call.moving, index)
+    source = part(call.geoms, row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+    if row < 0:
+        if not present(call.variants):
+            return
+        source = part(call.variants, env * call.variants.env_stride + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+    body = Pose(wp.identity(3, float), wp.vec3(), word(source, layout.GEOM_FIXED) != 0)
+    if word(source, layout.GEOM_FIXED) == 0 and word(source, layout.GEOM_BODY) < call.bodies:
+        body = load_pose(call.body_pos, call.body_quat, env, word(source, layout.GEOM_BODY))
+    if not body.valid or word(source, layout.GEOM_HIDDEN) != 0:
         return
-    body = load_pose(call.body_pos, call.body_quat, env, owner)
-    if not body.valid:
-        return
-    local = record_pose(call.geoms, source)
+    local = record_pose(source, 0)
     rotation = body.rotation * local.rotation
     position = body.position + body.rotation * local.position
     record = PLACED + index * layout.GEOM_WORDS
-    put_lanes(scratch, record, load_lanes(call.geoms, source))
-    put_lanes(scratch, record + layout.LINE, load_lanes(call.geoms, source + layout.LINE))
+    put_lanes(scratch, record, load_lanes(source, 0))
+    put_lanes(scratch, record + layout.LINE, load_lanes(source, layout.LINE))
     put_vec3(scratch, record + layout.GEOM_POSITION, 1, position)
-    centre = position + rotation * load_vec3(call.geoms, source + layout.GEOM_CENTRE, 1)
-    half = load_vec3(call.geoms, source + layout.GEOM_HALF, 1)
+    centre = position + rotation * load_vec3(source, layout.GEOM_CENTRE, 1)
+    half = load_vec3(source, layout.GEOM_HALF, 1)
     reach = wp.vec3()
     for axis in range(3):
         put_vec3(scratch, record + layout.GEOM_ROTATION + 3 * axis, 1, rotation[axis])

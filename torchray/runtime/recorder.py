@@ -1,0 +1,63 @@
+"""`Recorder`: frames on disk."""
+
+import os
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from torchray.checks import Array
+from torchray.contract import Frame
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.runtime.hooks import Event, Hooks
+
+VERSION = 1
+_PATTERN = "frame-*.npz"
+
+
+class Recorder:
+    """Saves each `every`-th frame to its own .npz file in a folder. A nested key is joined with "/"."""
+
+    def __init__(self, folder: str | os.PathLike[str], hooks: Hooks, *, every: int = 1) -> None:
+        self.folder = Path(folder).expanduser()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TorchrayError(f"cannot record to {self.folder}: {error.strerror}") from None
+        if any(self.folder.glob(_PATTERN)):
+            raise TorchrayError(f"{self.folder} already holds a recording; choose another folder")
+        hooks.add(Event.POST_STEP, self._save, every=every)
+
+    def _save(self, frame: Frame) -> None:
+        arrays = {
+            "outputs/" + (key if isinstance(key, str) else "/".join(key)): array
+            for key, array in frame.to_host().items()
+        }
+        file = self.folder / f"frame-{frame.frame_id:09}.npz"
+        if file.exists():
+            raise TorchrayError(f"{file} exists already; give each ring its own recorder and folder")
+        # A run that is killed leaves no half of a frame.
+        with file.with_suffix(".part").open("wb") as part:
+            np.savez(part, version=VERSION, frame_id=frame.frame_id, **arrays)  # type: ignore[arg-type]
+        file.with_suffix(".part").replace(file)
+
+    @staticmethod
+    def read(folder: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Array]]]:
+        """Each recorded frame's id and arrays, in order."""
+        files = sorted(Path(folder).expanduser().glob(_PATTERN))
+        if not files:
+            raise TorchrayError(f"{folder} holds no recording")
+        return map(_load, files)
+
+
+def _load(file: Path) -> tuple[int, dict[str, Array]]:
+    try:
+        with np.load(file) as saved:
+            arrays = dict(saved)
+        version, frame_id = int(arrays.pop("version")), int(arrays.pop("frame_id"))
+    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise TorchrayError(f"{file} is no recorded frame: {error}") from None
+    if version > VERSION:
+        raise UnsupportedError(f"{file} is in format {version}; upgrade torchray to read it")
+    return frame_id, {name.removeprefix("outputs/"): array for name, array in arrays.items()}

@@ -1,0 +1,87 @@
+"""`Tracer`: selected rows, into buffers that stay where they are."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from torchray import checks, ops
+from torchray.contract import Capabilities
+from torchray.errors import TorchrayError
+from torchray.module import DeviceModule
+from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
+from torchray.scene import Scene
+from torchray.sensors.caster import Held, SceneCaster
+from torchray.sensors.keyed import Tensors
+from torchray.sensors.rays import Rays
+from torchray_kernels.query import Poses
+
+
+class Tracer(DeviceModule):
+    """For frameworks that update and read some environments at a time. Its outputs are those of `RayCast`.
+
+    `rows` is a bool mask, with values for every environment, or ids or a slice, with values for those alone.
+    Until a row's poses are given its moving bodies are unseen, and until it is traced it reads as misses.
+    """
+
+    def __init__(
+        self,
+        scene: Scene,
+        *,
+        num_envs: int,
+        num_rays: int,
+        max_distance: float,
+        min_distance: float = 0.0,
+        outputs: Iterable[str] = ("distance", "hit"),
+        cull_backfaces: bool = False,
+        kernel: str = "auto",
+        allow_approximate: Iterable[str] = (),
+    ) -> None:
+        super().__init__()
+        self.num_envs, self.num_rays = checks.whole("num_envs", num_envs), checks.whole("num_rays", num_rays)
+        self.outputs = checks.choices("outputs", outputs, ops.OUTPUTS)
+        self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
+        self.caster.require("per_env_rays", "selected_rows", *self.outputs, envs=num_envs)
+        self.body_pos, self.body_quat = (
+            self._own(torch.zeros(num_envs, self.caster.num_bodies, width)) for width in (3, 4)
+        )
+        for name in self.outputs:
+            dtype, tail = ops.OUTPUTS[name]
+            miss = self.caster.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0
+            setattr(self, name, self._own(torch.full((num_envs, num_rays, *tail), miss, dtype=dtype)))
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.caster.capabilities
+
+    def update_poses(self, body_pos: Tensor, body_quat: Tensor, *, rows: Rows = None) -> None:
+        chosen = self._resolve(rows)
+        poses = {"body_pos": (self.body_pos, body_pos), "body_quat": (self.body_quat, body_quat)}
+        checked = [self._fitted(name, values, chosen, store.shape[1:]) for name, (store, values) in poses.items()]
+        for (store, _), values in zip(poses.values(), checked, strict=True):
+            write_rows(store, chosen, values)
+
+    @torch.no_grad()
+    def trace(self, origins: Tensor, directions: Tensor, *, rows: Rows = None) -> Tensors:
+        """Rays are [rows, num_rays, 3], or [num_rays, 3] for all. Returns the same tensors every time."""
+        chosen, results = self._resolve(rows), {name: getattr(self, name) for name in self.outputs}
+        shape = self.num_rays, 3
+        rays = Rays(
+            self._fitted("origins", origins, chosen, shape), self._fitted("directions", directions, chosen, shape)
+        )
+        poses = Poses(self.body_pos, self.body_quat, self.caster.variants)
+        if chosen.dtype == torch.bool:
+            return self.caster.cast(self.outputs, poses, rays, Held(results, chosen))
+        few = Poses(*(None if part is None else part.index_select(0, chosen) for part in poses))
+        for name, values in self.caster.cast(self.outputs, few, rays).items():
+            write_rows(results[name], chosen, values)
+        return results
+
+    def _resolve(self, selected: Rows) -> Tensor:
+        return resolve_rows(selected, self.num_envs, self.device)
+
+    def _fitted(self, name: str, values: Tensor, chosen: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if not isinstance(values, Tensor) or values.dtype != torch.float32 or values.device != self.device:
+            found = f"{values.dtype} on {values.device}" if isinstance(values, Tensor) else type(values).__name__
+            raise TorchrayError(f"{name} must be a tensor of torch.float32 on {self.device}; got {found}")
+        return fit_rows(name, values, chosen, shape)
