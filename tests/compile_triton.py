@@ -40,8 +40,12 @@ def variants():
     hits = Hits(*(torch.zeros(2, 5, *tail, dtype=dtype) for dtype, tail in OUTPUTS.values()))
     plain = Rays(vectors, vectors, 0.0, 1.0)
     posed = plain._replace(frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
-    everything = posed._replace(cull_backfaces=True, near=limits, far=limits, active=torch.ones(2, dtype=torch.bool))
+    everything = posed._replace(
+        cull_backfaces=True, near=limits, far=limits, passed=limits, active=torch.ones(2, dtype=torch.bool)
+    )
     yield "place", next(launches(geometry, plain, poses, hits))
+    varied = Poses(variants=torch.zeros(2, 1, 32, dtype=torch.int32))
+    yield "place variants", next(launches(geometry, plain, varied, hits))
     for name, rays, wanted in (
         ("rays", plain, Hits(*hits[:2])),
         ("pattern", posed, Hits(*hits[:2])),

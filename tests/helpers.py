@@ -37,7 +37,7 @@ def floats(values):
 
 def posed(pos, quat=None, device="cpu"):
     """A state with the world at body 0, and after it these bodies [envs, bodies, 3] (or [envs, 3] for one)."""
-    pos = floats(pos).reshape(len(pos), -1, 3)
+    pos = floats(pos).reshape(len(pos), np.asarray(pos[0]).size // 3, 3)
     identity = torch.tensor([1.0, 0, 0, 0]).repeat(len(pos), 1 + pos.shape[1], 1)
     if quat is not None:
         identity[:, 1:] = floats(quat).reshape(len(quat), -1, 4)

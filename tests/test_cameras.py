@@ -206,6 +206,7 @@ def test_a_fisheye_sees_behind_itself_and_nothing_outside_its_circle(kernel):
             "folds over",
         ),
         (lambda: Pinhole.from_matrix(K, width=64, height=40, opencv=True, fisheye=(0, 0)), "4 coefficients; got 2"),
+        (lambda: Pinhole.from_matrix(K, width=16, height=10, opencv=True), "resized"),
         (lambda: Mount("carrier", convention="usd"), "'ros', 'opengl'; got 'usd'"),
         (lambda: Mount("carrier", quat=(0, 0, 1)), r"quat .* \[4\]; got \[3\]"),
         (lambda: DepthCamera(on_carrier(), Mount("carier"), SQUARE, max_distance=1), "nearest are 'carrier'"),

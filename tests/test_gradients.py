@@ -134,3 +134,11 @@ def test_unused_gradients_cost_nothing():
         with torch.set_grad_enabled(enabled), torch.profiler.profile() as profile:
             cast(state)
         assert [event.name for event in profile.events() if event.cpu_parent is None] == ["torchray::cast"]
+
+
+@pytest.mark.parametrize("stage", [torchray.nn.Quantize(0.01), torchray.nn.d435(dropout=0)])
+def test_gradients_pass_through_rounding(stage):
+    mount = Mount(1, pos=torch.nn.Parameter(torch.zeros(3)))
+    pipeline = torchray.Pipeline(DepthCamera(on_carrier(wall(2)), mount, LENS, max_distance=9), stage, num_envs=1)
+    pipeline(posed([(0, 0, 0)]))["depth"].mean().backward()
+    close(mount.pos.grad, (-1, 0, 0), 0.02)

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 
 import torchray
-from tests.helpers import X, close, floats, mj_rays, run, scene_of, state_from
+from tests.helpers import CUBE_FACES, CUBE_VERTICES, X, close, floats, mj_rays, run, scene_of, state_from
 from tests.test_random_scenes import KINDS, random_world
 from torchray import MultiHop, MultiReturn, TorchrayError
 from torchray.ops import OUTPUTS
@@ -90,3 +90,18 @@ def test_both_compile(device):
 def test_a_bad_predicate_is_explained():
     with pytest.raises(TorchrayError, match=r"torch.bool \[1, 1\].* got torch.float32"):
         MultiHop(scene_of(BALLS), lambda hits: hits["distance"], hops=2, max_distance=9)(rays([(0, 0, 0)]))
+
+
+@pytest.mark.parametrize("floor_first", [False, True])
+@pytest.mark.parametrize("crate", ["box", "mesh"])
+def test_the_floor_under_a_rejected_object_is_found(kernel, floor_first, crate):
+    shape = "box" if crate == "box" else torchray.Mesh(CUBE_VERTICES, CUBE_FACES)
+    geoms = [(shape, (1, 1, 1), (0, 0, 1)), ("plane", None, (0, 0, 0))][:: -1 if floor_first else 1]
+    shapes, size, pos = zip(*geoms, strict=True)
+    scene, floor = torchray.Scene.from_arrays(shapes, size=size, pos=pos), int(not floor_first)
+    directions = torch.cat([0.2 * torch.rand(1, 40, 2), -torch.ones(1, 40, 1)], -1)
+    state = TensorDict(origins=floats([[(0, 0, 3)]]), directions=directions, batch_size=[1])
+    module = MultiHop(scene, lambda hits: hits["geom_id"] == floor, hops=3, max_distance=9, kernel=kernel.name)
+    close(run(module.to(kernel.device), state)["distance"], 3 * directions.norm(dim=-1))
+    returns = MultiReturn(scene, returns=4, max_distance=9, outputs=["hit"], kernel=kernel.name)
+    close(run(returns.to(kernel.device), state)["hit"], [True, True, True, False])

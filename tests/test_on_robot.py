@@ -33,10 +33,9 @@ def in_onnx_runtime(module, tmp_path):
 def test_the_robot_sees_what_training_did_less_the_noise(name, deploy, tmp_path):
     camera, stages = camera_of(name, SCENE, 1), (*stages_of(name), nn.Flatten(), torch.nn.Tanh())
     clean = Pipeline(camera, *stages, num_envs=1)
-    noisy = Pipeline(
-        camera, stages[0], nn.d435(), nn.Latency(2), nn.Freeze(0.5, frames=2), *stages[1:], num_envs=8
-    ).on_robot()
-    step, (_, memory) = deploy(noisy, tmp_path), noisy.example_inputs()
+    noisy = Pipeline(camera, nn.d435(), nn.Latency(2), nn.Freeze(0.5, frames=2), *stages, num_envs=8).on_robot()
+    assert clean.on_robot().shape == noisy.shape
+    step, (_, memory) = deploy(noisy if name == "parkour" else clean.on_robot(), tmp_path), noisy.example_inputs()
     # A real camera reports 0 where it sees nothing, and knows nothing of the simulated one's far limit.
     real = torchray.DepthCamera(
         SCENE,
@@ -66,3 +65,11 @@ def test_a_reading_of_the_wrong_kind_is_refused():
     for wrong in (reading[..., 1:], reading.to(torch.uint16)):
         with pytest.raises(TorchrayError, match=r"torch.float32 \[batch, 1, 36, 64\]"):
             module(wrong, memory)
+
+
+def test_holes_that_differ_from_misses_in_training_must_be_named():
+    lidar = torchray.Lidar(SCENE, torchray.Mount(1), torchray.patterns.Beams([0.0] * 4, 0.0), max_distance=5)
+    pipeline = Pipeline(lidar, nn.Dropout(0.1, fill=0), num_envs=1)
+    with pytest.raises(TorchrayError, match="holes="):
+        pipeline.on_robot()
+    close(pipeline.on_robot(holes=0)(torch.tensor([[[0, torch.nan, 7, 2]]]), torch.zeros(1, 1))[0], [0, 0, 5, 2])

@@ -33,6 +33,7 @@ def saved(tmp_path, content, name="my scan é.csv"):
         "sep=;\n" + LIVOX.replace(",", ";") + "# the end",
         '"Elevation (°)","Azimuth (°)",note\n"-7","0,5",a\n0,120.25,"b, c"\n51.5,359,\n',
         "# azimuth elevation\n0.5 -7\n120.25 0\n359 51.5",
+        "Azimuth (deg) Elevation (deg)\n0.5 -7\n120.25 0\n359 51.5",
         "0.5,-7\n120.25,0\n359,51.5",
         "az_rad,el_rad\n" + "\n".join(f"{a},{e}" for a, e in np.radians([AZIMUTH, ELEVATION]).T),
     ],
@@ -54,6 +55,8 @@ def test_npy_tables_and_frames(tmp_path):
     [
         ("", {}, "no line names an azimuth"),
         ("a,b\n1,2\n", {}, "the first is 'a,b'.*add a header"),
+        ("azimuth_mrad,elevation_mrad\n1,1", {}, "neither degrees nor radians"),
+        ("0,0.1\n20,0.2", {}, "pass unit="),
         ("azimuth,elevation\n", {}, "no rows"),
         ("azimuth,elevation\n1,0.5\n", {}, "degrees or radians; pass unit="),
         (LIVOX, {"unit": "rad"}, "header says 'deg'"),

@@ -215,6 +215,7 @@ def test_each_environment_has_its_own_delay_drawn_at_reset():
         (lambda: parkour()(random_state()[:2]), "4 environments, but got 2"),
         (lambda: parkour()(random_state().set("due", torch.ones(ENVS, dtype=torch.bool))), "give the sensor num_envs"),
         (lambda: parkour()(random_state().to_dict()), "TensorDict"),
+        (lambda: Pipeline(camera(), nn.Normalize(0, 1), nn.d435(), num_envs=1), "before Normalize"),
         (lambda: parkour().reset([4]), "no row 4"),
     ],
 )

@@ -61,7 +61,9 @@ def test_the_triton_path_needs_neither_warp_nor_mujoco():
 def test_the_cpu_kernel_is_right_when_built_another_way(option):
     if "haswell" in option and platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("AVX2 needs an x86 processor")
-    files = [f"tests/test_{name}.py" for name in ("geometry_cases", "random_scenes", "build", "ops")]
+    files = [
+        f"tests/test_{name}.py" for name in ("geometry_cases", "random_scenes", "build", "ops", "variables", "multihop")
+    ]
     chosen = "(warp and not opcheck) or threads or (large_scenes and cpu-10)"
     assert " passed" in python("-m", "pytest", "-qx", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
 
@@ -69,7 +71,7 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
 def test_triton_compiles_for_ampere_and_hopper_without_spills():
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
     kernels = json.loads(python("-m", "tests.compile_triton", "80", "90").stdout)
-    assert len(kernels) == 8
+    assert len(kernels) == 10
     for name, usage in kernels.items():
         assert (usage["stack"], usage["local"], usage["shared"]) == (0, 0, 0), name
         assert usage["wide_loads"] or "place" in name

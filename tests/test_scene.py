@@ -11,8 +11,9 @@ import torch
 
 import torchray
 from tests.conftest import Kernel
-from tests.helpers import CUBE_FACES, CUBE_VERTICES, FLOOR, X, cast, close, scene_of, wall
+from tests.helpers import CUBE_FACES, CUBE_VERTICES, FLOOR, X, cast, close, posed, scene_of, wall
 from torchray import HeightField, Mesh, Scene, TorchrayError
+from torchray.cli import main
 
 ROBOT = f"""{FLOOR}
 <body name="torso"><freejoint/><geom name="chest" size="1" group="2"/><geom name="chest[1]" size="1" group="3"/>
@@ -31,6 +32,7 @@ URDF = """<robot name="arm"><link name="base"/>
         ({"groups": (0, 2)}, [0, 1, 3, 5]),
         ({"groups": 5}, [4]),
         ({"groups": ()}, []),
+        ({"geoms": torch.arange(6) > 3}, [4, 5]),
         ({"geoms": "chest"}, [1]),
         ({"geoms": "chest[1]"}, [2]),
         ({"geoms": ["left_.*", 0]}, [0, 3, 4]),
@@ -59,6 +61,8 @@ def test_selections_narrow_and_leave_their_source_alone():
         ({"geoms": "Chest"}, "nearest are 'chest'"),
         ({"geoms": "*_foot"}, "nearest are 'left_foot'.*regular expression"),
         ({"bodies": [7]}, "body id .* 0 to 4; got 7"),
+        ({"groups": [1, 0, 1, 0, 0, 0]}, "not a mask"),
+        ({"groups": [4]}, r"has groups \[0, 2, 3, 5\]"),
         ({"groups": "visual"}, "group .* got 'visual'"),
     ],
 )
@@ -105,6 +109,7 @@ def test_bad_sources_name_the_cause(tmp_path):
     [
         (lambda: Scene.from_arrays(["cone"], size=[1]), "'plane', 'sphere'.*got 'cone'"),
         (lambda: Scene.from_arrays(["mesh"]), "torchray.Mesh"),
+        (lambda: Scene.from_arrays([], body_names=["torso"]), "start with 'world'"),
         (lambda: Scene.from_arrays("box"), "list"),
         (lambda: Scene.from_arrays(["box"], size=[(1, 1)]), r"size\[0\].*half z"),
         (lambda: Scene.from_arrays(["sphere"], size=[-1]), r"positive \(radius\); got \[-1"),
@@ -176,3 +181,18 @@ def test_pickles_keep_selections_shared_and_refuse_a_newer_format(monkeypatch):
         future = pickle.dumps(scene)
     with pytest.raises(torchray.UnsupportedError, match="format 99"):
         pickle.loads(future)
+
+
+def test_a_urdfs_base_can_float(tmp_path):
+    (path := tmp_path / "arm.urdf").write_text(URDF)
+    with pytest.raises(TorchrayError, match=r"'base'.*floating_base=True"):
+        Scene.from_mujoco(path).body_id("base")
+    with pytest.warns(UserWarning, match="ignores poses"):
+        torchray.HeightScan(Scene.from_mujoco(path), torchray.Mount(0), [(0, 0)], max_distance=9)
+    scan = torchray.HeightScan(
+        Scene.from_mujoco(path, floating_base=True), torchray.Mount("base"), [(3, 0)], max_distance=9
+    )
+    close(scan(posed([[(0, 0, z), (0, 0, 0)] for z in (2, 3)]))["height"][:, 0], [1, 2])
+    assert (
+        main(["demo", "--model", str(path), "--body", "base", "--steps", "2", "--output", str(tmp_path / "a.png")]) == 0
+    )

@@ -31,7 +31,7 @@ _QUERY = (
     "Tensor geoms, Tensor surfaces, Tensor static_tree, Tensor moving, Tensor? body_pos, Tensor? body_quat, "
     "Tensor origins, Tensor directions, float min_distance, float max_distance, str outputs='distance hit', "
     "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
-    "Tensor? variants=None, str kernel_name='auto'"
+    "Tensor? passed=None, Tensor? variants=None, str kernel_name='auto'"
 )
 _library = torch.library.Library("torchray", "DEF")
 _library.define(f"cast({_QUERY}) -> Tensor[]")
@@ -60,6 +60,7 @@ class _Query:
         frame_quat: Tensor | None = None,
         near: Tensor | None = None,
         far: Tensor | None = None,
+        passed: Tensor | None = None,
         variants: Tensor | None = None,
         kernel_name: str = "auto",
     ) -> None:
@@ -72,7 +73,7 @@ class _Query:
         if body_pos is None and variants is None and moving.shape[0]:
             raise TorchrayError("the scene has moving geoms, so body_pos and body_quat are needed")
         envs = _common_size(
-            0, active, body_pos, body_quat, origins, directions, frame_pos, frame_quat, near, far, variants
+            0, active, body_pos, body_quat, origins, directions, frame_pos, frame_quat, near, far, passed, variants
         )
         rays, frames = _common_size(1, origins, directions), _common_size(1, frame_pos, frame_quat)
         if variants is not None and not variants[:1].is_contiguous():
@@ -100,6 +101,7 @@ class _Query:
             self._spread("frame_quat", frame_quat, "envs, frames, 4", (envs, frames, 4)),
             self._spread("near", near, "envs, rays", (envs, rays)),
             self._spread("far", far, "envs, rays", (envs, rays)),
+            self._spread("passed", passed, "envs, rays", (envs, rays)),
             self._spread("active", active, "envs", (envs,), torch.bool),
         )
 

@@ -21,8 +21,8 @@ def resolve_rows(rows: Rows, envs: int, device: torch.device, *, repeats: bool =
         if given.shape not in ((envs,), (envs, 1)):
             raise TorchrayError(f"a mask of rows must have the shape [{envs}]; got {list(given.shape)}")
         return given.reshape(envs).to(device)
-    if given.is_floating_point() and given.numel():
-        raise TorchrayError(f"rows must be whole numbers, a bool mask or a slice; got {given.dtype}")
+    if (given.is_floating_point() or given.dtype == torch.uint8) and given.numel():
+        raise TorchrayError(f"rows must be int64 ids, a bool mask or a slice; got {given.dtype}")
     ids = given.flatten().long()
     if ids.device.type == "cpu":
         outside = ids[(ids < 0) | (ids >= envs)]

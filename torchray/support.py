@@ -60,7 +60,7 @@ def _of_scene(scene: Scene) -> dict[str, tuple[Support, str]]:
             entries["native_geometry"] = UNSUPPORTED, description.refusal(geom)
             break
     if variables is not None and variables.geoms:
-        entries["per_env_geometry_size"] = EXACT, f"for the {len(variables.geoms)} geoms declared variable"
+        entries["per_env_geometry_size"] = EXACT, "for the geoms declared variable"
     if variables is not None and variables.fields:
-        entries["dynamic_hfield"] = EXACT, f"for the {len(variables.fields)} height fields declared variable"
+        entries["dynamic_hfield"] = EXACT, "for the height fields declared variable"
     return entries

@@ -94,3 +94,7 @@ PADDING = 1e-6
 ROUNDING = 2.0**-24
 # Directions shorter than 1e-12 are multiplied by this, and those longer than 1e12 divided, before they are squared.
 RESCALE = 2.0**90
+# A ray that goes on past a geom does not meet it again within this distance, or within PADDING of the way so far.
+HOP_GAP = 1e-4
+# Adding this much of itself to a float32 gives the next one.
+NEXT_FLOAT = 1.001 * ROUNDING

@@ -30,6 +30,8 @@ class Rays(NamedTuple):
     frame_quat: Tensor | None = None  # [envs, frames, 4]
     near: Tensor | None = None  # [envs, rays]: raises `min_distance` ray by ray
     far: Tensor | None = None  # [envs, rays]: lowers `max_distance` ray by ray
+    # [envs, rays]: the id, as a float, of the geom last hit at `near`. Of geoms there, only higher ids can be hit.
+    passed: Tensor | None = None
     active: Tensor | None = None  # [envs] bool: other rows are neither traced nor written
 
 

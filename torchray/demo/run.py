@@ -9,12 +9,12 @@ import torch
 
 from torchray import nn
 from torchray.demo import robot
-from torchray.demo.world import Simulations, add_terrain
+from torchray.demo.world import Simulations, add_terrain, set_free
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.runtime.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.scene.description import KINDS
-from torchray.scene.mujoco_model import compile_model, load_spec
+from torchray.scene.mujoco_model import compile_model, is_urdf, load_spec
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
@@ -44,6 +44,8 @@ def run(
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
     spec = robot.quadruped() if model_file is None else load_spec(model_file)
+    if is_urdf(model_file):
+        set_free(spec)
     add_terrain(spec, rng)
     model = compile_model(spec)
     scene = Scene.from_mujoco(model)

@@ -9,12 +9,27 @@ from tensordict import TensorDict
 
 from torchray.checks import Array
 from torchray.demo.robot import rounded_box
+from torchray.scene.mujoco_model import compile_model
 
 GEOM = mujoco.mjtGeom
 LANES = ("stairs", "height field", "mesh")
 LANE_WIDTH = 4.0
 # How far ahead of the robots the terrain starts.
 RUN_UP = 0.7
+
+
+def set_free(spec: Any) -> None:
+    """Keep a URDF's fixed links, and stand its base on the floor with a free joint."""
+    spec.compiler.fusestatic = False
+    # Links that only mark a frame have no mass.
+    spec.compiler.boundmass, spec.compiler.boundinertia = 1e-3, 1e-6
+    model = compile_model(spec)
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    for base in spec.worldbody.bodies:
+        if not base.joints:
+            base.add_freejoint()
+            base.pos[2] -= np.min(data.geom_xpos[:, 2] - model.geom_rbound, initial=0)
 
 
 def add_terrain(spec: Any, rng: np.random.Generator) -> None:

@@ -25,6 +25,12 @@ def returns_in(band: Band, reading: Reading) -> Tensor:
     return valid if band is None else valid & (value >= band[0]) & (value <= band[1])
 
 
+def _rounded(x: Tensor, resolution: float) -> Tensor:
+    """Gradients pass straight through."""
+    rounded = (x / resolution).round() * resolution
+    return rounded.detach() + (x - x.detach()) if x.requires_grad else rounded
+
+
 class RangeNoise(Noise):
     """Gaussian noise on the returns within `band`, of deviation sigma + linear * |x| + quadratic * x**2."""
 
@@ -53,7 +59,7 @@ class Quantize(Noise):
 
     def spoil(self, reading: Reading) -> Reading:
         value, valid, miss = reading
-        return Reading(torch.where(valid, (value / self.resolution).round() * self.resolution, value), valid, miss)
+        return Reading(torch.where(valid, _rounded(value, self.resolution), value), valid, miss)
 
 
 class StereoNoise(Noise):
@@ -83,7 +89,12 @@ class StereoNoise(Noise):
     def spoil(self, reading: Reading) -> Reading:
         value, valid, miss = reading
         scale = self.focal_length * self.baseline
-        disparity = scale / value + self.sigma * torch.randn_like(value)
-        disparity = (disparity / self.resolution).round() * self.resolution
+        disparity = _rounded(
+            scale / torch.where(valid, value, 1) + self.sigma * torch.randn_like(value), self.resolution
+        )
         matched = valid & (disparity > 0) & (disparity <= self.max_disparity)
-        return Reading(torch.where(matched, scale / disparity, value.masked_fill(valid, miss)), matched, miss)
+        return Reading(
+            torch.where(matched, scale / torch.where(matched, disparity, 1), value.masked_fill(valid, miss)),
+            matched,
+            miss,
+        )

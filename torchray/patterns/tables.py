@@ -19,7 +19,7 @@ _TITLES = {
     "elevation": re.compile(r"elevation|(?<![a-z])el(ev)?(?![a-z])|vertical|altitude"),
     "zenith": re.compile(r"zenith"),
 }
-_UNITS = {"deg": re.compile(r"deg|°"), "rad": re.compile(r"rad")}
+_UNITS = {"deg": re.compile(r"deg|°"), "rad": re.compile(r"(?<![a-z])rad|(?<=muth)rad|(?<=tion)rad")}
 _HEADER = "a header such as 'azimuth_deg,elevation_deg' or 'Time/s,Azimuth/deg,Zenith/deg'"
 
 
@@ -37,7 +37,7 @@ def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: in
         titles, angles = _read_npy(file) if file.suffix.lower() == ".npy" else _read_csv(file)
         if not len(angles):
             raise TorchrayError("it has no rows of angles; give one beam a row")
-        in_degrees = np.abs(angles[:, 0]).max() > 2 * np.pi + 1e-3 or np.abs(angles[:, 1]).max() > np.pi + 1e-3
+        in_degrees = np.abs(angles[:, 1]).max() > np.pi + 1e-3
         units = [_unit(title, unit, titles, in_degrees) for title in titles]
         azimuth, vertical = (
             np.radians(column) if unit == "deg" else column for column, unit in zip(angles.T, units, strict=True)
@@ -55,6 +55,8 @@ def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: in
 
 
 def _unit(title: str, given: str | None, titles: list[str], in_degrees: bool) -> str:
+    if re.search(r"mrad|milli|centi|[mc]deg", title):
+        raise TorchrayError(f"{title!r} is in neither degrees nor radians; convert the column")
     stated = [unit for text in (title, *titles) for unit, pattern in _UNITS.items() if pattern.search(text)]
     if given and stated and given != stated[0]:
         raise TorchrayError(f"its header says {stated[0]!r} and the call says unit={given!r}; leave out `unit`")
@@ -75,7 +77,9 @@ def _read_csv(file: Path) -> tuple[list[str], Array]:
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise TorchrayError("it is not UTF-8 text; save it as 'CSV UTF-8'") from None
+        raise TorchrayError(
+            "it is neither a .npy file nor UTF-8 text; save it as 'CSV UTF-8' or with numpy.save"
+        ) from None
     lines = [(number, line.strip(" ")) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t;,|"')]
     separator, titles, columns, start = _find_header(lines)
     width = len(_cells(lines[start - 1][1], separator)) if start else 2
@@ -94,6 +98,8 @@ def _read_csv(file: Path) -> tuple[list[str], Array]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
+    if separator == " " and ("(" in line or "[" in line):
+        line = re.sub(r" +(?=[(\[])", "", line)
     if '"' not in line:
         return line.split(None if separator == " " else separator)
     try:

@@ -37,6 +37,14 @@ class Slot:
                 # A storage each: the compiler cannot write to views of one storage that differ in dtype.
                 storage, start = block.untyped_storage()[start : start + size], start + size
                 self.tensors[key] = torch.empty(0, dtype=dtype, device=block.device).set_(storage, 0, (envs, *shape))
+        self._addresses = [tensor.data_ptr() for tensor in self.tensors.values()]
+
+    def check_unmoved(self) -> None:
+        if self._addresses != [tensor.data_ptr() for tensor in self.tensors.values()]:
+            raise FrameError(
+                "a frame's tensor was moved to shared memory, as a multiprocessing queue does; "
+                "send a clone, or use torchray.frame_channel()"
+            )
 
 
 class Frame:
@@ -66,7 +74,7 @@ class Frame:
         return self.get(key)
 
     def get(self, key: Key, *, device: torch.device | str | None = None, stream: Stream | None = None) -> Tensor:
-        """The tensor itself, for a consumer on this `device` and `stream`: by default the frame's, and the current one."""
+        """The tensor itself, for a consumer on `device` and `stream`: by default the frame's, and the current."""
         tensors = self._held().tensors
         if key not in tensors:
             raise FrameError(f"the frame has no {key!r}; it has {self.keys()}")
@@ -109,6 +117,7 @@ class Frame:
         """Every output as NumPy, by one transfer however often it is called. The arrays outlive the frame."""
         slot = self._held()
         if not self._host:
+            slot.check_unmoved()
             self._order(None)
             block = torch.empty(slot.block.shape, dtype=torch.uint8, device="cpu", pin_memory=self.stream is not None)
             self._host = {
@@ -141,7 +150,7 @@ class Frame:
     def __reduce__(self) -> NoReturn:
         raise FrameError(
             "a frame cannot be pickled or copied: its slot belongs to its ring. For another process use "
-            "torchray.frame_channel(); for the values, frame.to_host()"
+            "torchray.frame_channel(); for the values, frame.to_host() or frame[key].clone()"
         )
 
     def __repr__(self) -> str:

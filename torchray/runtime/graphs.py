@@ -29,7 +29,8 @@ def capture(step: Module, state: TensorDictBase) -> "CapturedStep":
     devices = {tensor.device for tensor in state.values(True, True)}
     if [device.type for device in devices] != ["cuda"]:
         raise UnsupportedError(
-            f"a CUDA graph needs its whole state on one CUDA device, not on {sorted(map(str, devices))}; on the CPU use torch.compile"
+            f"a CUDA graph needs its whole state on one CUDA device, not on {sorted(map(str, devices))}; "
+            "on the CPU use torch.compile"
         )
     with torch.cuda.device(*devices):
         return CapturedStep(step, state, _record_on_cuda)

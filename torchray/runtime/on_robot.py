@@ -39,7 +39,7 @@ class OnRobot(DeviceModule):
     finite or outside the sensor's range become the simulated sensor's value for a miss.
     """
 
-    def __init__(self, sensor: Sensor, crop: Crop | None, stages: Iterable[Module]) -> None:
+    def __init__(self, sensor: Sensor, crop: Crop | None, stages: Iterable[Module], holes: float | None) -> None:
         super().__init__()
         if sensor.outputs[0] != sensor.measure:
             raise UnsupportedError(
@@ -49,6 +49,7 @@ class OnRobot(DeviceModule):
         self.crop, self.fill, self.flat, self.shape = copy.deepcopy(crop), sensor.fill, sensor.flat, sensor.shape
         if crop is not None:
             self.shape = (1, sensor.shape[1] + crop.top + crop.bottom, sensor.shape[2] + crop.left + crop.right)
+        self.holes = holes
         self.least, self.most = sensor._limits()
         self.memory_size = 1  # the first element says that the episode has started
         self.stages = torch.nn.ModuleList()
@@ -75,7 +76,9 @@ class OnRobot(DeviceModule):
                     f"got {tensor.dtype} {list(tensor.shape)}"
                 )
         x = reading if self.crop is None else self.crop(reading)
-        x = torch.where((x >= self.least) & (x <= self.most), x, self.fill)
+        in_range = (x >= self.least) & (x <= self.most)
+        missing = self.fill if self.holes is None else torch.where((x == 0) | x.isnan(), self.holes, self.fill)
+        x = torch.where(in_range, x, missing)
         x, kept = x.flatten(1) if self.flat else x, [torch.ones_like(memory[:, :1])]
         for stage in self.stages:
             if isinstance(stage, _Shift):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
 from torchray.nn.clock import Clock, Tick
 from torchray.nn.image import Crop
+from torchray.nn.noise import StereoNoise
 from torchray.nn.stage import Hold, Noise, Reading, Stage, Timed
 from torchray.nn.timing import History
-from torchray.nn.values import Flatten
+from torchray.nn.values import Flatten, Normalize
 from torchray.rows import Rows
 from torchray.runtime.on_robot import OnRobot
 from torchray.sensors.camera import DepthCamera
@@ -50,6 +51,10 @@ class Pipeline(KeyedModule):
         self.sensor.reset()
         self.own_clock = Clock(num_envs).to(self.device) if sensor.clock is None else None
         chain = [copy.deepcopy(stage) if isinstance(stage, Timed) else stage for stage in _unnested(stages)]
+        if any(
+            isinstance(stage, StereoNoise) for stage in dropwhile(lambda stage: type(stage) is not Normalize, chain)
+        ):
+            raise TorchrayError("StereoNoise and d435 need depth in metres; put them before Normalize")
         self._stage_settings = [
             {
                 "type": type(stage).__name__,
@@ -131,9 +136,18 @@ class Pipeline(KeyedModule):
         """Restart these rows at the next call: a mask, ids or a slice; by default all."""
         self._clock.reset(rows)
 
-    def on_robot(self) -> OnRobot:
-        """The stages, less those that simulate the sensor's faults, as a module for real readings and for export."""
-        return OnRobot(self.sensor, self.folded_crop, self.stages)
+    def on_robot(self, *, holes: float | None = None) -> OnRobot:
+        """The stages, less those that simulate the sensor's faults, as a module for real readings and for export.
+
+        `holes` is what a real reading's zeros and NaNs become; by default the sensor's `fill`.
+        """
+        fills = {getattr(stage, "fill", None) for stage in (*self.noise, *self.stages) if isinstance(stage, Noise)}
+        if holes is None and fills - {None, self.sensor.fill}:
+            raise TorchrayError(
+                f"in training, misses read {self.sensor.fill} and lost returns {fills - {None}}; "
+                "say what a real reading's holes should read, in metres, with on_robot(holes=...)"
+            )
+        return OnRobot(self.sensor, self.folded_crop, self.stages, checks.fill(holes))
 
     def forward(self, state: TensorDictBase, into: Mapping[Key, Tensor] | None = None) -> TensorDictBase:
         """With `into`, only the outputs under its keys are made, in its tensors, and without gradients."""

@@ -61,6 +61,7 @@ class FrameRing:
         self._announce_episodes(state)
         self.hooks.emit(Event.PRE_STEP, state)
         index, events = self._free[0]
+        self._slots[index].check_unmoved()
         for event in events:
             torch.cuda.current_stream(device).wait_event(event)
         if not isinstance(state, TensorDictBase):

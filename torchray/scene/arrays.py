@@ -47,6 +47,8 @@ def describe_arrays(
     owner = np.zeros(n, int) if body is None else checks.array("body", body, (n,), integer=True)
     if body_names is not None:
         bodies = len(body_names)
+        if bodies and body_names[0] != "world":
+            raise TorchrayError(f"body 0 never moves, so body_names must start with 'world'; got {body_names[0]!r}")
     else:
         bodies = int(owner.max(initial=0)) + 1 if body_parent is None else len(body_parent)
     if not bodies or ((owner < 0) | (owner >= bodies)).any():

@@ -48,6 +48,7 @@ class Description:
     body_quat: Array
     meshes: tuple[Mesh, ...]  # also those that no geom shows yet
     proxy: bool = False
+    note: str = ""  # why a body may be missing or static
     sites: dict[str, Attachment] = field(default_factory=dict)
     cameras: dict[str, Camera] = field(default_factory=dict)
 

@@ -13,6 +13,10 @@ from torchray.scene.description import Attachment, Camera, Description
 from torchray.scene.surfaces import HeightField, Mesh
 
 LAST_GROUP = 5
+URDF_NOTE = (
+    "MuJoCo welds a URDF's base to the world and merges its fixed links; "
+    "for a mobile robot use Scene.from_mujoco(path, floating_base=True)"
+)
 
 
 def load_spec(path: str | os.PathLike[str]) -> Any:
@@ -26,12 +30,18 @@ def load_spec(path: str | os.PathLike[str]) -> Any:
         raise TorchrayError(f"MuJoCo cannot read {file} as MJCF or URDF: {str(error).strip()}") from None
 
 
-def compile_model(source: Any) -> Any:
+def is_urdf(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".urdf"
+
+
+def compile_model(source: Any, *, keep_links: bool = False) -> Any:
     if isinstance(source, mujoco.MjModel):
         return source
     if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
         raise TorchrayError(f"expected an MjModel, an MjSpec or a file's path; got {type(source).__name__}")
     spec = source.copy() if isinstance(source, mujoco.MjSpec) else load_spec(source)
+    if keep_links:
+        spec.compiler.fusestatic = False
     try:
         return spec.compile()
     except ValueError as error:

@@ -1,6 +1,7 @@
 """`Scene`: a description, and which of its geoms rays can hit."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchray.rows import Rows
 from torchray.scene.arrays import describe_arrays
 from torchray.scene.description import Description
 from torchray.scene.encoding import Encoding
-from torchray.scene.selection import Names, listed, matching, with_descendants
+from torchray.scene.selection import Names, in_groups, matching, with_descendants
 from torchray.scene.surfaces import HeightField, Mesh, read_only
 from torchray.scene.variables import Variables
 from torchray_kernels.query import Geometry
@@ -34,11 +35,18 @@ class Scene:
         self._encoding, self._selected, self._variables = encoding, selected, variables
 
     @classmethod
-    def from_mujoco(cls, model: Any) -> "Scene":
-        """From an `MjModel`, an `MjSpec`, or the path of an MJCF or URDF file. Ids are MuJoCo's."""
+    def from_mujoco(cls, model: Any, *, floating_base: bool = False) -> "Scene":
+        """From an `MjModel`, an `MjSpec`, or the path of an MJCF or URDF file. Ids are MuJoCo's.
+
+        `floating_base` is for a robot's file with no free joint, as URDFs are: every link is kept, and all of them move.
+        """
         from torchray.scene import mujoco_model
 
-        description, visible = mujoco_model.describe_model(mujoco_model.compile_model(model))
+        description, visible = mujoco_model.describe_model(mujoco_model.compile_model(model, keep_links=floating_base))
+        if floating_base:
+            description = replace(description, body_static=np.arange(len(description.body_names)) == 0)
+        elif mujoco_model.is_urdf(model):
+            description = replace(description, note=mujoco_model.URDF_NOTE)
         return cls(Encoding(description), visible)
 
     @classmethod
@@ -99,7 +107,7 @@ class Scene:
 
         selected = self._selected & ~named(exclude_geoms, exclude_bodies, exclude_subtrees)
         if groups is not None:
-            selected &= np.isin(scene.group, [checks.whole("a group", group) for group in listed(groups)])
+            selected &= in_groups(groups, scene.group)
         if any(wanted is not None for wanted in (geoms, bodies, subtrees)):
             selected &= named(geoms, bodies, subtrees)
         return Scene(self._encoding, selected, self._variables)
@@ -155,7 +163,13 @@ class Scene:
         return self._encoding.geometry(self._selected, torch.empty(0, device=device).device, variable, surfaces)
 
     def body_id(self, body: str | int) -> int:
-        return _id_of("body", body, self.body_names)
+        try:
+            return _id_of("body", body, self.body_names)
+        except TorchrayError as error:
+            scene = self._description
+            named = (kind for kind, names in (("site", scene.sites), ("camera", scene.cameras)) if body in names)
+            hint = next((f"It is a {kind}: use Mount.from_{kind}" for kind in named), scene.note)
+            raise TorchrayError(f"{error}. {hint}" if hint else str(error)) from None
 
     @property
     def _description(self) -> Description:

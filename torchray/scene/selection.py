@@ -22,8 +22,11 @@ def listed(values: Names) -> list[Name]:
 def matching(kind: str, wanted: Names, names: Sequence[str]) -> Array:
     """A string is a name if there is such a name, and otherwise a regular expression for whole names."""
     mask = np.zeros(len(names), bool)
+    items = listed(wanted)
+    if len(items) == len(names) and all(isinstance(item, bool) for item in items):
+        return np.array(items, bool)
     index = {name: i for i, name in enumerate(names) if name}
-    for item in listed(wanted):
+    for item in items:
         if not isinstance(item, str | re.Pattern):
             mask[checks.whole(f"a {kind} id", item, most=len(names) - 1)] = True
         elif isinstance(item, str) and item in index:
@@ -38,6 +41,16 @@ def matching(kind: str, wanted: Names, names: Sequence[str]) -> Array:
             if not found:
                 raise checks.unknown_name(kind, pattern.pattern, names)
             mask[found] = True
+    return mask
+
+
+def in_groups(wanted: Names, group: Array) -> Array:
+    groups = [checks.whole("a group", item) for item in listed(wanted)]
+    if len(set(groups)) < len(groups):
+        raise TorchrayError(f"groups={groups} repeats a group; list their numbers, such as (0, 2), and not a mask")
+    mask = np.isin(group, groups)
+    if groups and len(group) and not mask.any():
+        raise TorchrayError(f"no geom is in groups={groups}; the scene has groups {np.unique(group).tolist()}")
     return mask
 
 

@@ -110,6 +110,11 @@ class Pinhole:
             raise TorchrayError(
                 f"matrix must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]], by rows; got {np.ravel(matrix).tolist()}"
             )
+        if cx > width or cy > height:
+            raise TorchrayError(
+                f"the principal point ({cx:g}, {cy:g}) is outside {width} x {height} pixels; give the size that was "
+                "calibrated, then call .resized(width=, height=)"
+            )
         cx, cy = (cx + 0.5, cy + 0.5) if opencv else (cx, cy)
         return cls(
             width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy, radial_tangential=radial_tangential, fisheye=fisheye

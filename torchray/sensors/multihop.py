@@ -14,17 +14,17 @@ from torchray.sensors.rays import Rays
 from torchray_kernels import layout
 
 
-def _beyond(distance: Tensor, going_on: Tensor, gap: float) -> Tensor:
-    """The next near limit. A ray keeps its origin, so it meets the old surface at exactly the old distance."""
-    distance = distance.detach()
-    return torch.where(going_on, distance + (distance * layout.PADDING).clamp(min=gap), layout.HUGE)
+def _beyond(rays: Rays, hits: Tensors, going_on: Tensor) -> Rays:
+    """A ray keeps its origin, so it finds the same distances again, and goes on in the order of distance and id."""
+    near = torch.where(going_on, hits["distance"].detach(), layout.HUGE)
+    return Rays(rays.origins, rays.directions, near=near, passed=hits["geom_id"].float())
 
 
 class MultiHop(RayCast):
     """A `RayCast` whose rays pass the hits that `accept` rejects. After `hops` casts, a ray still rejected is a miss.
 
     `accept` takes a dict of each cast's results, with "distance", "hit" and those in `outputs` and `reads`, and returns
-    a bool tensor [envs, rays]. Surfaces within `gap` behind a rejected hit are passed with it.
+    a bool tensor [envs, rays].
     """
 
     def __init__(
@@ -35,7 +35,6 @@ class MultiHop(RayCast):
         hops: int,
         max_distance: float,
         min_distance: float = 0.0,
-        gap: float = 1e-4,
         outputs: Iterable[str] = ("distance", "hit"),
         reads: Iterable[str] | None = None,
         cull_backfaces: bool = False,
@@ -57,22 +56,23 @@ class MultiHop(RayCast):
             raise TorchrayError(f"accept must be a function from a dict of results to a bool tensor; got {accept!r}")
         if reads is None:
             reads = ("distance", "hit", "point", "normal") if scene._description.proxy else ops.OUTPUTS
-        self.accept, self.hops, self.gap = accept, checks.whole("hops", hops, least=1), checks.positive("gap", gap)
-        self._traced = tuple(
+        self.accept, self.hops = accept, checks.whole("hops", hops, least=1)
+        self._shown = tuple(
             dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])
         )
-        self.caster.require(*self._traced)
+        self.caster.require(*self._shown)
+        self._traced = tuple(dict.fromkeys([*self._shown, "geom_id"]))
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        poses, (origins, directions, *_) = self.caster.poses(inputs, envs), self._rays(inputs)
+        poses, rays = self.caster.poses(inputs, envs), self._rays(inputs)
         # An empty range costs no traversal, and gives every output its value for a miss.
-        kept = self.caster.cast(
-            self._writes, poses, Rays(origins, directions, near=origins.new_full((1, 1), layout.HUGE))
-        )
-        near = None
+        kept = self.caster.cast(self._writes, poses, Rays(*rays[:2], near=rays.origins.new_full((1, 1), layout.HUGE)))
         for _ in range(self.hops):
-            hits = self.caster.cast(self._traced, poses, Rays(origins, directions, near=near))
-            accepted, hit = self.accept(hits), hits["hit"]
+            hits = self.caster.cast(self._traced, poses, rays)
+            try:
+                accepted, hit = self.accept({name: hits[name] for name in self._shown}), hits["hit"]
+            except KeyError as error:
+                raise TorchrayError(f"accept read {error}, but was given {self._shown}; name it in reads") from error
             if not isinstance(accepted, Tensor) or accepted.dtype != torch.bool or accepted.shape != hit.shape:
                 found = (
                     f"{accepted.dtype} {list(accepted.shape)}"
@@ -85,14 +85,14 @@ class MultiHop(RayCast):
                 name: torch.where(taken if old.dim() == 2 else taken[..., None], hits[name], old)
                 for name, old in kept.items()
             }
-            near = _beyond(hits["distance"], hit & ~accepted, self.gap)
+            rays = _beyond(rays, hits, hit & ~accepted)
         return kept
 
 
 class MultiReturn(RayCast):
     """The first `returns` surfaces along each ray, nearest first: outputs are [envs, rays, returns, ...].
 
-    A solid has two, its front and its back, unless back faces are culled. Surfaces within `gap` count as one.
+    A solid has two, its front and its back, unless back faces are culled.
     """
 
     def __init__(
@@ -102,7 +102,6 @@ class MultiReturn(RayCast):
         returns: int,
         max_distance: float,
         min_distance: float = 0.0,
-        gap: float = 1e-4,
         outputs: Iterable[str] = ("distance", "hit"),
         cull_backfaces: bool = False,
         kernel: str = "auto",
@@ -119,13 +118,13 @@ class MultiReturn(RayCast):
             allow_approximate=allow_approximate,
             keys=keys,
         )
-        self.returns, self.gap = checks.whole("returns", returns, least=1), checks.positive("gap", gap)
-        self._traced = tuple(dict.fromkeys(["distance", "hit", *self._writes]))
+        self.returns = checks.whole("returns", returns, least=1)
+        self._traced = tuple(dict.fromkeys(["distance", "hit", "geom_id", *self._writes]))
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        poses, (origins, directions, *_) = self.caster.poses(inputs, envs), self._rays(inputs)
-        casts, near = [], None
+        poses, rays = self.caster.poses(inputs, envs), self._rays(inputs)
+        casts = []
         for _ in range(self.returns):
-            casts.append(self.caster.cast(self._traced, poses, Rays(origins, directions, near=near)))
-            near = _beyond(casts[-1]["distance"], casts[-1]["hit"], self.gap)
+            casts.append(self.caster.cast(self._traced, poses, rays))
+            rays = _beyond(rays, casts[-1], casts[-1]["hit"])
         return {name: torch.stack([hits[name] for hits in casts], 2) for name in self._writes}

@@ -22,6 +22,7 @@ class Rays(NamedTuple):
     frame_quat: Tensor | None = None
     near: Tensor | None = None
     far: Tensor | None = None
+    passed: Tensor | None = None
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self.origins, self.directions, self.frame_pos, self.frame_quat

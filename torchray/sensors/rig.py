@@ -1,5 +1,6 @@
 """From body poses to the frames that a sensor casts from."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ class Rig(DeviceModule):
         description, attachments = scene._description, [mount.attachment(scene) for mount in mounts]
         bodies = np.array([attachment.body for attachment in attachments])
         self.static = tuple(description.body_static[bodies].tolist())
+        if description.note and any(self.static):
+            warnings.warn(f"the sensor is on a static body, and ignores poses. {description.note}", stacklevel=4)
         self.bodies = self._own(torch.from_numpy(bodies))
         self.is_static = self._own(torch.tensor(self.static)[:, None])
         self.rest_pos, self.rest_quat = (

@@ -129,7 +129,7 @@ class Sensor(KeyedModule):
         return self.caster.capabilities
 
     def settings(self) -> dict[str, Any]:
-        """What gives the outputs their meaning. The scene and the simulated errors are left out, to be changed freely."""
+        """What gives the outputs their meaning. The scene and the simulated errors are free to change."""
         caster, names = self.caster, self.caster.scene.body_names
         mounts: Any = "live" if self.rig.live_mounts is not None else torch.cat(self.rig.nominal(), -1)[0].tolist()
         return {

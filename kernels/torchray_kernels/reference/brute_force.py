@@ -33,7 +33,9 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         local_direction = (direction @ rotation).flatten(0, 1)
         slack = (layout.ROUNDING * position.abs().amax(-1)).repeat_interleave(shape[1])
         for (t, outward), faces in _crossings(geometry, record, local_origin, local_direction, slack):
-            allowed = (t >= near.reshape(-1, 1)) & (t <= far.reshape(-1, 1))
+            # Rounded as the results are, so that a limit taken from one of them means the same.
+            t = t.float().double()
+            allowed = (t >= _near_for(geom, near, rays.passed).reshape(-1, 1)) & (t <= far.reshape(-1, 1))
             if rays.cull_backfaces:
                 allowed &= (outward * local_direction[:, None]).sum(-1) < 0
             t, which = t.where(allowed, torch.inf).min(1)
@@ -94,6 +96,14 @@ def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     direction = direction / direction.norm(dim=-1, keepdim=True)
     good = direction.isfinite().all(-1) & (origin.abs().sum(-1) <= layout.MAX_LENGTH)
     return origin.where(good[..., None], 0), direction.where(good[..., None], 0), near, far.where(good, -1)
+
+
+def _near_for(geom: int, near: Tensor, passed: Tensor | None) -> Tensor:
+    if passed is None:
+        return near
+    passed = passed.repeat(1, near.shape[1] // passed.shape[1])
+    gap = (near * layout.PADDING).clamp(min=layout.HOP_GAP) * (passed == geom)
+    return (near + gap).where(geom >= passed, near.nextafter(near + 1))
 
 
 def _placed(record: Tensor, poses: Poses, envs: int) -> tuple[Tensor, Tensor]:

@@ -68,6 +68,7 @@ def cast(
     frame_quat: Strided,
     nears: Strided,
     fars: Strided,
+    passed: Strided,
     active: Strided,
     distances: Output,
     hits: Output,
@@ -104,7 +105,10 @@ def cast(
     origin, direction, near, good = load_ray(
         origins, directions, frame_pos, frame_quat, env, row % frames, source, near
     )
-    ray = origin, direction, near, good & exists & (near <= distance)
+    last = tl.full((BLOCK,), -1, tl.int32)
+    if passed is not None:
+        last = tl.load(passed[0] + (env * passed[1] + source * passed[2])).to(tl.int32)
+    ray = origin, direction, near, good & exists & (near <= distance), last
 
     beam = beam_of(ray)
     geom = tl.full((BLOCK,), NO_GEOM, tl.int32)

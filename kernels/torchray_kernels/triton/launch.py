@@ -52,7 +52,16 @@ def launches(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> Iterat
         arguments = placed, geometry.geoms, geometry.moving, *map(_strided, sources), *sizes
         yield Launch(place, triton.cdiv(slots, options["BLOCK"]), arguments, options)
     options = _options(per_frame, warps=1) | {"CULL": rays.cull_backfaces, "maxnreg": MAX_REGISTERS}
-    inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.active
+    inputs = (
+        rays.origins,
+        rays.directions,
+        rays.frame_pos,
+        rays.frame_quat,
+        rays.near,
+        rays.far,
+        rays.passed,
+        rays.active,
+    )
     limits = float(rays.min_distance), float(rays.max_distance)
     sizes = per_frame, frames, min(geometry.static.shape[0], 1), nodes
     arguments = *geometry[:3], placed, *map(_strided, inputs), *hits, *limits, *sizes

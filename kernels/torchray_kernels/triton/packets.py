@@ -26,7 +26,7 @@ from torchray_kernels.triton.vectors import (
     slot_at,
 )
 
-Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, and whether it can hit anything
+Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, whether it can hit anything, the geom passed
 Best: TypeAlias = (
     tl.tuple
 )  # distance, geom id, record (a row of the geom table, or minus one minus the placed geom), triangle
@@ -36,7 +36,7 @@ Beam: TypeAlias = tl.tuple
 @triton.jit
 def beam_of(ray: Ray) -> Beam:
     """A box that holds every ray, and whose faces move at a steady pace. Each axis lies in its own eight lanes."""
-    origin, direction, _, valid = ray
+    origin, direction, _, valid, _ = ray
     axes = tl.arange(0, 4)[:, None]
     low = tl.zeros((4, 1), tl.float32)
     high, slowest, fastest = low, low, low
@@ -77,7 +77,9 @@ def meet_geom(
 ) -> Best:
     back, position = inverse_rotation_of(record), reals(record + layout.GEOM_POSITION, 1)
     origin, direction, near = rotate(back, minus(ray[0], position)), rotate(back, ray[1]), ray[2]
-    kind = tl.load(record + layout.GEOM_KIND)
+    kind, geom = tl.load(record + layout.GEOM_KIND), tl.load(record + layout.GEOM_ID)
+    gap = tl.where(ray[4] == geom, tl.maximum(near * layout.PADDING, layout.HOP_GAP), 0.0)
+    near += tl.where(geom < ray[4], near * layout.NEXT_FLOAT + layout.TINY, gap)
     if kind == layout.SURFACE:
         root = tl.load(record + layout.GEOM_ROOT)
         t, triangle = walk_surface(surfaces, root, mask, origin, direction, near, best[0], cull)
@@ -89,7 +91,6 @@ def meet_geom(
             t = tl.where(t >= near, t, leave)
         met &= mask & (t >= near)
         triangle = tl.zeros_like(best[3])
-    geom = tl.load(record + layout.GEOM_ID)
     better = met & ((t < best[0]) | ((t == best[0]) & (geom < best[1])))
     return (
         tl.where(better, t, best[0]),

@@ -21,6 +21,7 @@ class Call:
     frame_quat: Memory
     near: Memory
     far: Memory
+    passed: Memory
     active: Memory
     body_pos: Memory
     body_quat: Memory
@@ -72,6 +73,7 @@ BEST_RECORD = _reserve(ROW)  # as a float: a row of the geom table, or minus one
 BEST_TRIANGLE = _reserve(ROW)  # the leaf's link, shifted, and the slot in the low three bits
 WORLD_RAYS = _reserve(6 * ROW)
 NO_GEOM = 2.0**30
+PASSED = _reserve(PACKET)
 BEAM = _reserve(2 * layout.LINE)
 # The queue: how many rays and packets it has, the packets by field, lists of rays, and a stack per ray.
 PACKETS_QUEUED, NODES_WAITING, LEAVES_WAITING = (_reserve(1) for _ in range(3))

@@ -9,7 +9,7 @@ from torchray_kernels.warp.memory import Memory, flag, part, present, put_lanes,
 from torchray_kernels.warp.packets import walk_geoms
 from torchray_kernels.warp.poses import Pose, load_pose, place_moving_geoms
 from torchray_kernels.warp.queue import put_triple
-from torchray_kernels.warp.rays import load_packet
+from torchray_kernels.warp.rays import load_limit, load_packet
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.surfaces import drain
 
@@ -29,6 +29,8 @@ def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) ->
         if present(call.point) or present(call.normal):
             put_triple(scratch, room.WORLD_RAYS + at, room.ROW, packet.origin)
             put_triple(scratch, room.WORLD_RAYS + 3 * room.ROW + at, room.ROW, packet.direction)
+        if present(call.passed):
+            put_lanes(scratch, room.PASSED, load_limit(call.passed, env, start + at, wp.min(PACKET, rays - at)))
         if packet.mask != 0:
             walk_geoms(call, scratch, packet, at)
     drain(call.surfaces, scratch, call.cull_backfaces)

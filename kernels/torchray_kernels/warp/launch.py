@@ -36,7 +36,17 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     chunks = max(min(wanted_chunks, per_frame // MIN_RAYS_PER_THREAD), -(-per_frame // room.MAX_CHUNK))
     chunk = -(-per_frame // (chunks * PACKET)) * PACKET
     tickets = (ctypes.c_int * 2)()
-    inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.active, *poses
+    inputs = (
+        rays.origins,
+        rays.directions,
+        rays.frame_pos,
+        rays.frame_quat,
+        rays.near,
+        rays.far,
+        rays.passed,
+        rays.active,
+        *poses,
+    )
     call = room.Call.ctype(  # type: ignore[attr-defined]
         *map(_contiguous, geometry),
         *map(_strided, inputs),

@@ -7,10 +7,10 @@ from torchray_kernels.warp import call as room
 from torchray_kernels.warp.boxes import line_start, push_touched, put_beam, rays_in_box, rays_in_slot, slopes_of
 from torchray_kernels.warp.call import Call, packet_stack_start, placed_nodes, placed_tree_start
 from torchray_kernels.warp.lanes import at_most, equal, less, select
-from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, put_lanes, word
+from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, present, put_lanes, word
 from torchray_kernels.warp.primitives import primitive_span
 from torchray_kernels.warp.queue import enqueue, queue_is_full
-from torchray_kernels.warp.rays import Packet, into_geom
+from torchray_kernels.warp.rays import Packet, into_geom, near_after_hop
 from torchray_kernels.warp.surfaces import drain
 
 
@@ -24,6 +24,8 @@ def meet_geom(
     half = load_vec3(records, record + layout.GEOM_HALF, 1)
     kind = word(records, record + layout.GEOM_KIND)
     geom = float(word(records, record + layout.GEOM_ID))
+    if present(call.passed):
+        ray.near = near_after_hop(ray.near, load_lanes(scratch, room.PASSED), geom)
     if kind == layout.SURFACE:
         slopes = slopes_of(ray)
         centre = load_vec3(records, record + layout.GEOM_CENTRE, 1)

@@ -9,6 +9,7 @@ from torchray_kernels.warp.lanes import (
     Lanes,
     absolute,
     at_most,
+    equal,
     fma,
     lanes,
     less,
@@ -128,6 +129,12 @@ def load_packet(call: Call, frame: Pose, env: int, ray: int, n: int) -> Packet:
     if present(call.far):
         far = minimum(far, load_limit(call.far, env, ray, n))
     return Packet(origin, direction, near, far, mask & at_most(near, far))
+
+
+@wp.func
+def near_after_hop(near: Lanes, passed: Lanes, geom: float) -> Lanes:
+    gap = select(equal(passed, geom), maximum(near * layout.PADDING, layout.HOP_GAP), 0.0)
+    return near + select(less(geom, passed), fma(near, layout.NEXT_FLOAT, layout.TINY), gap)
 
 
 @wp.func
