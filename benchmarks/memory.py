@@ -74,9 +74,7 @@ def main() -> int:
         ):
             peak, largest = peak_of_a_step(stepper(w, seen, frames, args.device, arena), args.device)
             into = "an arena" if arena else "a slot"
-            print(
-                f"{label}, {frames:2} frames, into {into}: {peak / 1024:.0f} KiB at once, {largest / 1024:.0f} KiB at most in one piece"
-            )
+            print(f"{label}, {frames:2} frames, into {into}: peak {peak >> 10} KiB, largest {largest >> 10} KiB")
     return int(max(readings) - readings[0] > FLAT_WITHIN)
 
 

@@ -47,7 +47,7 @@ class Arena(KeyedModule):
             raise TorchrayError(
                 f"an arena needs one or more sensors, all on one device; got {sorted(map(str, devices))}"
             )
-        self.to(*devices)
+        self.to(devices.pop())
         self._columns, width = {}, 0
         for name, shape in self._shapes.items():
             self._columns[name], width = (width, math.prod(shape)), width + math.prod(shape)
@@ -78,7 +78,7 @@ class Arena(KeyedModule):
 
     def __getitem__(self, name: str) -> Tensor:
         """A part in its own shape, as a view."""
-        return self.flat(name).unflatten(1, self._shapes[name])
+        return torch.unflatten(self.flat(name), 1, self._shapes[name])
 
     def write(self, name: str, values: Any, *, rows: Rows = None) -> None:
         """Copy a tensor or a NumPy array into a part that is no sensor, uploading and converting it if need be."""

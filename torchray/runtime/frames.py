@@ -36,7 +36,7 @@ class Slot:
             for (key, (shape, dtype)), size in zip(specs.items(), _sizes(specs, envs), strict=True):
                 # A storage each: the compiler cannot write to views of one storage that differ in dtype.
                 storage, start = block.untyped_storage()[start : start + size], start + size
-                self.tensors[key] = torch.empty(0, dtype=dtype, device=block.device).set_(storage, 0, (envs, *shape))
+                self.tensors[key] = torch.empty(0, dtype=dtype, device=block.device).set_(storage, 0, (envs, *shape))  # type: ignore[call-overload]
         self._addresses = [tensor.data_ptr() for tensor in self.tensors.values()]
 
     def check_unmoved(self) -> None:

@@ -26,7 +26,7 @@ def capture(step: Module, state: TensorDictBase) -> "CapturedStep":
         raise TorchrayError(
             f"capture takes an nn.Module and a TensorDict; got {type(step).__name__} and {type(state).__name__}"
         )
-    devices = {tensor.device for tensor in state.values(True, True)}
+    devices: set[Any] = {tensor.device for tensor in state.values(True, True)}
     if [device.type for device in devices] != ["cuda"]:
         raise UnsupportedError(
             f"a CUDA graph needs its whole state on one CUDA device, not on {sorted(map(str, devices))}; "
@@ -83,7 +83,7 @@ class CapturedStep:
         return self._replay()
 
 
-def _kind(tensor: Tensor | None) -> str:
+def _kind(tensor: Any) -> str:
     return "nothing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 

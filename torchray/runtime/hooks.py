@@ -69,5 +69,5 @@ class Hooks:
         """Run every closing hook, even if one fails, and remove all hooks."""
         with ExitStack() as closing:
             for hook in self._hooks[Event.CLOSE]:
-                closing.callback(hook)
+                closing.callback(hook.__call__)
             self._hooks = {event: [] for event in Event}

@@ -152,7 +152,7 @@ class Pipeline(KeyedModule):
     def forward(self, state: TensorDictBase, into: Mapping[Key, Tensor] | None = None) -> TensorDictBase:
         """With `into`, only the outputs under its keys are made, in its tensors, and without gradients."""
         if into is None:
-            return super().forward(state)  # type: ignore[no-any-return]
+            return super().forward(state)
         targets = {name: into[key] for name, key in zip(self._writes, self.out_keys_source, strict=True) if key in into}
         with torch.no_grad():
             outputs = self._compute(self._inputs(state), state.batch_size[0], targets)

@@ -38,7 +38,7 @@ class Scene:
     def from_mujoco(cls, model: Any, *, floating_base: bool = False) -> "Scene":
         """From an `MjModel`, an `MjSpec`, or the path of an MJCF or URDF file. Ids are MuJoCo's.
 
-        `floating_base` is for a robot's file with no free joint, as URDFs are: every link is kept, and all of them move.
+        `floating_base` is for a robot's file with no free joint, as URDFs are: every link is kept, and moves.
         """
         from torchray.scene import mujoco_model
 
