@@ -1,4 +1,4 @@
-"""Each page's Python blocks run, in order, as one program."""
+"""Each page's Python blocks run, in order, as one program. `<!-- needs: a b -->` names its optional imports."""
 
 import re
 from pathlib import Path
@@ -6,16 +6,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-}
+PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))}
 
 
-@pytest.mark.parametrize("page", sorted(name for name, blocks in PAGES.items() if blocks))
+@pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    for package in " ".join(re.findall(r"<!-- needs: (.*?) -->", PAGES[page])).split():
+        pytest.importorskip(package, reason=f"{package} is not installed")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
-    for block in PAGES[page]:
+    for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
         exec(compile(block, page, "exec"), names)
     assert "torchray" in names
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page])
+    assert [target for target in targets if not (ROOT / page).parent.joinpath(target).exists()] == []

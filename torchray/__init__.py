@@ -1,6 +1,6 @@
 """Ray casting for robot learning, as torch ops and modules."""
 
-from torchray import contract, nn, patterns
+from torchray import backends, contract, nn, patterns
 from torchray.errors import FrameError, PeerError, TorchrayError, UnsupportedError
 from torchray.runtime.arena import Arena
 from torchray.runtime.channel import frame_channel
@@ -45,6 +45,7 @@ __all__ = [
     "TorchrayError",
     "Tracer",
     "UnsupportedError",
+    "backends",
     "capabilities",
     "capture",
     "contract",

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchray.errors import TorchrayError
+from torchray.errors import TorchrayError, UnsupportedError
 
 Array = NDArray[Any]
 
@@ -46,6 +47,17 @@ def fill(value: Any) -> float | None:
     if value is not None and not isinstance(value, int | float):
         raise TorchrayError(f"fill must be a number, such as 0.0 or float('nan'); got {value!r}")
     return None if value is None else float(value)
+
+
+def device(value: Any) -> torch.device:
+    """With its index, as tensors report theirs."""
+    try:
+        place = torch.device(value)
+    except (RuntimeError, TypeError):
+        raise TorchrayError(f"device must be 'cpu', 'cuda' or a torch.device; got {value!r}") from None
+    if place.type == "cuda" and not torch.cuda.is_available():
+        raise UnsupportedError("torch finds no CUDA device; use the device 'cpu'")
+    return torch.empty(0, device=place).device
 
 
 def _bounds(least: float, most: float) -> str:
@@ -100,7 +112,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> TorchrayError:
     """The error for a name that matches nothing, with the nearest that exist."""
     names = [candidate for candidate in known if candidate]
     if not names:
-        return TorchrayError(f"no {kind} matches {name!r}: the scene has no named {kind}")
+        return TorchrayError(f"no {kind} matches {name!r}: none has a name")
 
     def likeness(candidate: str) -> tuple[bool, float]:
         matcher = difflib.SequenceMatcher(None, name.lower(), candidate.lower())

@@ -18,6 +18,13 @@ from torchray_kernels import build, layout
 _SHAPES = {"size": (3,), "pos": (3,), "quat": (4,), "mesh": (), "visible": ()}
 
 
+def _size_terms(kind: str) -> Any:
+    """Which of a geom's sizes add up to each of its half extents."""
+    if kind in ("mesh", "hfield"):
+        return np.zeros((3, 3))
+    return half_extents("box" if kind == "plane" else kind, torch.eye(3)).T.numpy()
+
+
 class Variables(DeviceModule):
     """Shared by a scene's selections and their sensors. It lives on the device that a sensor last moved to."""
 
@@ -32,7 +39,7 @@ class Variables(DeviceModule):
                 )
         # New heights move the box of every geom that shows them.
         changed = [scene.surface[geom] for geom in fields]
-        self.ids = tuple(sorted({*geoms, *(geom for geom, surface in enumerate(scene.surface) if surface in changed)}))
+        self.ids = tuple(dict.fromkeys([*geoms, *(i for i, surface in enumerate(scene.surface) if surface in changed)]))
         ids = list(self.ids)
         defaults = {"size": scene.size[ids], "pos": scene.pos[ids], "quat": scene.quat[ids]}
         for name, values in defaults.items():
@@ -55,14 +62,18 @@ class Variables(DeviceModule):
         self.anchors = self._own(torch.from_numpy(np.c_[scene.body_pos[anchor], scene.body_quat[anchor]]).float())
         self.mesh_boxes = self._own(torch.from_numpy(np.c_[pool.high - pool.low, pool.high + pool.low] / 2).float())
         self.mesh_roots = self._own(torch.from_numpy(pool.roots).int())
-        for geom in self.geoms:
-            self._update(geom)
+        kinds = [scene.kind[geom] for geom in ids]
+        self.is_plane, self.is_mesh = (self._own(torch.from_numpy(np.isin(kinds, kind))) for kind in ("plane", "mesh"))
+        self.size_terms = self._own(
+            torch.from_numpy(np.array([_size_terms(kind) for kind in kinds], bool)).view(-1, 3, 3)
+        )
+        self._update(slice(0, len(self.geoms)))
         for geom, field in self.heights.items():
             self._write_heights(geom, field)
 
     def set_geom(self, geom: int, selected: Rows, values: dict[str, Any]) -> None:
         scene, chosen = self.encoding.description, resolve_rows(selected, self.num_envs, self.device)
-        kind, given = scene.kind[geom], {}
+        kind, slot, given = scene.kind[geom], self.ids.index(geom), {}
         if ("size" in values and kind in ("mesh", "hfield")) or ("mesh" in values and kind != "mesh"):
             wrong = "mesh" if "mesh" in values and kind != "mesh" else "size"
             raise TorchrayError(f"geom {scene.label(geom)} is a {kind}, which has no {wrong} to set")
@@ -75,14 +86,14 @@ class Variables(DeviceModule):
             given[name] = fit_rows(name, tensor.to(self.device, store.dtype), chosen, _SHAPES[name])
             if self.device.type == "cpu":
                 used = given[name][chosen] if chosen.dtype == torch.bool else given[name]
-                bad = used[~self._usable(name, kind, used)]
+                bad = used[~self._usable(name, used[:, None], slice(slot, slot + 1))[:, 0]]
                 if len(bad):
                     raise TorchrayError(
                         f"the {kind} {scene.label(geom)} cannot take {name}={bad[0].tolist()}; {self._rule(name)}"
                     )
         for name, tensor in given.items():
-            write_rows(getattr(self, name)[:, self.ids.index(geom)], chosen, tensor)
-        self._update(geom)
+            write_rows(getattr(self, name)[:, slot], chosen, tensor)
+        self._update(slice(slot, slot + 1))
 
     def _rule(self, name: str) -> str:
         count = len(self.encoding.description.meshes)
@@ -93,37 +104,47 @@ class Variables(DeviceModule):
         }
         return rules.get(name, "positions are metres") + ", and all values finite"
 
-    def _usable(self, name: str, kind: str, values: Tensor) -> Tensor:
+    def _usable(self, name: str, values: Tensor, slots: slice) -> Tensor:
+        """For values [rows, slots, ...]."""
         if name == "size":
-            half = half_extents(kind, values)
-            sized = values[:, :2] >= 0 if kind == "plane" else (half >= MIN_SIZE) & (half <= layout.MAX_LENGTH)
-            return sized.all(-1) & (values[:, 1] >= 0)
+            half = self._half_extents(values, slots)
+            sized = ((half >= MIN_SIZE) & (half <= layout.MAX_LENGTH)).all(-1)
+            return torch.where(self.is_plane[slots], values[..., 0] >= 0, sized) & (values[..., 1] >= 0)
         if name == "mesh":
             return (values >= 0) & (values < len(self.encoding.description.meshes))
         if name == "quat":
             return rotations.normalise(values).isfinite().all(-1)
         return (values.abs() <= layout.MAX_LENGTH).all(-1) if name == "pos" else torch.ones_like(values)
 
-    def _update(self, geom: int) -> None:
-        """Rewrite a geom's records. Where a value is unusable, as can go unnoticed on a GPU, the geom is hidden."""
-        slot, kind = self.ids.index(geom), self.encoding.description.kind[geom]
-        words, (anchor_pos, anchor_quat) = self.variants[:, slot], self.anchors[slot].split([3, 4])
-        reals, values = words.view(torch.float32), {name: getattr(self, name)[:, slot] for name in _SHAPES}
+    def _half_extents(self, size: Tensor, slots: slice) -> Tensor:
+        terms = torch.where(self.size_terms[slots], size[..., None, :], 0)
+        return torch.where(self.is_plane[slots, None], half_extents("plane", size), terms.sum(-1))
+
+    def follow(self, values: dict[str, Tensor]) -> None:
+        """Take a simulator's values [envs or 1, geoms, ...] for all variable geoms at once."""
+        for name, value in values.items():
+            if value.device != self.device:
+                raise TorchrayError(f"the backend is on {value.device}; move its sensors there with .to()")
+            getattr(self, name)[:, : len(self.geoms)] = value
+        self._update(slice(0, len(self.geoms)))
+
+    def _update(self, slots: slice) -> None:
+        """Rewrite records. Where a value is unusable, as can go unnoticed on a GPU, the geom is hidden."""
+        words, (anchor_pos, anchor_quat) = self.variants[:, slots], self.anchors[slots].split([3, 4], -1)
+        reals, values = words.view(torch.float32), {name: getattr(self, name)[:, slots] for name in _SHAPES}
+        usable = {name: self._usable(name, value, slots) for name, value in values.items()}
         quat = rotations.normalise(rotations.multiply(anchor_quat, values["quat"]))
-        reals[:, layout.GEOM_ROTATION : layout.GEOM_POSITION] = rotations.matrix(quat).flatten(1)
-        reals[:, layout.GEOM_POSITION : layout.GEOM_HALF] = anchor_pos + rotations.rotate(anchor_quat, values["pos"])
-        shown = (
-            values["visible"] & self._usable("pos", kind, values["pos"]) & self._usable("quat", kind, values["quat"])
-        )
-        if kind == "mesh":
-            usable = self._usable("mesh", kind, values["mesh"])
-            mesh, shown = values["mesh"] * usable, shown & usable
-            reals[:, layout.GEOM_HALF : layout.GEOM_KIND] = self.mesh_boxes[mesh]
-            words[:, layout.GEOM_ROOT] = self.mesh_roots[mesh]
-        elif kind != "hfield":
-            reals[:, layout.GEOM_HALF : layout.GEOM_CENTRE] = half_extents(kind, values["size"])
-            shown = shown & self._usable("size", kind, values["size"])
-        words[:, layout.GEOM_HIDDEN] = ~shown
+        reals[..., layout.GEOM_ROTATION : layout.GEOM_POSITION] = rotations.matrix(quat).flatten(2)
+        reals[..., layout.GEOM_POSITION : layout.GEOM_HALF] = anchor_pos + rotations.rotate(anchor_quat, values["pos"])
+        is_primitive, is_mesh = self.size_terms[slots].flatten(1).any(1), self.is_mesh[slots]
+        half = reals[..., layout.GEOM_HALF : layout.GEOM_CENTRE]
+        half.copy_(torch.where(is_primitive[:, None], self._half_extents(values["size"], slots), half))
+        if self.encoding.description.meshes:
+            mesh, box = values["mesh"] * usable["mesh"], reals[..., layout.GEOM_HALF : layout.GEOM_KIND]
+            box.copy_(torch.where(is_mesh[:, None], self.mesh_boxes[mesh], box))
+            words[..., layout.GEOM_ROOT] = torch.where(is_mesh, self.mesh_roots[mesh], words[..., layout.GEOM_ROOT])
+        shaped = (usable["size"] | ~is_primitive) & (usable["mesh"] | ~is_mesh)
+        words[..., layout.GEOM_HIDDEN] = ~(values["visible"] & usable["pos"] & usable["quat"] & shaped)
 
     def set_heights(self, geom: int, heights: Any) -> None:
         old: Any = self.encoding.description.surface[geom]
@@ -149,7 +170,7 @@ class Variables(DeviceModule):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        encoded = ("variants", "surfaces", "anchors", "mesh_boxes", "mesh_roots")
+        encoded = ("variants", "surfaces", "anchors", "mesh_boxes", "mesh_roots", "is_plane", "is_mesh", "size_terms")
         return {name: value for name, value in vars(self).items() if name not in encoded}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

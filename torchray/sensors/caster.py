@@ -57,6 +57,7 @@ class SceneCaster(DeviceModule):
             set(compress(scene.kind, scene._selected)),
         )
         self.needs_poses = bool(moves.any())
+        self.bodies_read = frozenset(description.body[scene._selected][moves].tolist())
         self.allowed = allowed_approximations(allow_approximate)
         self.required: tuple[str, ...] = ()
         used = {

@@ -1,0 +1,196 @@
+"""Scenarios that any backend must pass, with its simulator's own physics stepping.
+
+Each is a small MJCF world whose ranges have a closed form. `check` raises AssertionError where one is missed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchray import checks
+from torchray.backends.base import Backend
+from torchray.checks import Array
+from torchray.contract import Support
+from torchray.patterns import Beams
+from torchray.sensors.lidar import Lidar
+from torchray.sensors.mount import Mount
+
+__all__ = ["SCENARIOS", "TIMESTEP", "TOLERANCES", "WORLD", "Simulator", "check"]
+
+TIMESTEP, GRAVITY = 0.002, 9.81
+RADIUS, WALL, BLOCK_HALF, REACH = 0.1, 3.0, 0.25, 20.0
+# The block comes first and is no cube, so that a wrong order of bodies or of axes shows.
+WORLD = f"""<mujoco model="conformance">
+  <option timestep="{TIMESTEP}" gravity="0 0 {-GRAVITY}"/>
+  <worldbody>
+    <geom name="floor" type="box" size="10 10 0.5" pos="0 0 -0.5"/>
+    <geom name="wall" type="box" size="0.5 10 5" pos="{WALL + 0.5} 0 5"/>
+    <body name="block" pos="-5 5 {BLOCK_HALF}">
+      <freejoint name="block_joint"/>
+      <geom name="block_geom" type="box" size="{BLOCK_HALF} 0.5 {BLOCK_HALF}" mass="1"/>
+    </body>
+    <body name="probe" pos="0 0 1">
+      <freejoint name="probe_joint"/>
+      <geom name="probe_geom" type="sphere" size="{RADIUS}" mass="1"/>
+    </body>
+  </worldbody>
+</mujoco>"""
+
+TOLERANCES = {
+    # Float32 poses and rays, over a few metres.
+    "range": 1e-4,
+    # Euler steps drift from the parabola by g * t * TIMESTEP / 2, which is 4 mm after the 0.4 s of the fall.
+    "falling range": 5e-3,
+    # Soft contacts let a resting body sink.
+    "resting range": 5e-3,
+    # Integrators differ in how they advance a rotation. One step turns the mount by 4e-3.
+    "angle": 1e-3,
+}
+FORWARD, DOWN = 0, 1
+
+
+class Simulator(ABC):
+    """`num_envs` copies of `WORLD` in a real engine. What the engine lacks raises `NotImplementedError(reason)`.
+
+    No method may refresh the engine's kinematics for the backend's sake: that is the backend's job.
+    """
+
+    backend: Backend
+
+    @abstractmethod
+    def __init__(self, num_envs: int, *, origins: Array | None = None) -> None:
+        """With `origins` [envs, 3], the engine holds each environment that far from the scene's own place."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Advance every environment by `TIMESTEP`."""
+
+    @abstractmethod
+    def place(self, env: int, body: str, pos: Sequence[float], *, yaw: float = 0.0, spin: float = 0.0) -> None:
+        """Put a body at `pos` from its environment's origin, at rest but for `spin` radians a second about z."""
+
+    @abstractmethod
+    def height(self, env: int, body: str) -> float:
+        """The z of a body above its environment's origin, from the engine's generalised coordinates."""
+
+    @abstractmethod
+    def resize(self, env: int, geom: str, size: Sequence[float]) -> None:
+        """Change a box's half extents in one environment. Only "block_geom" is ever changed."""
+
+
+class _Trial:
+    """A simulator, and a sensor on its probe that looks forward and down."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator, backend = simulator, simulator.backend
+        approximate = [name for name, entry in backend.capabilities.items() if entry.support is Support.APPROXIMATE]
+        self.sensor = Lidar(
+            backend.scene.select(exclude_bodies=["probe"]),
+            Mount("probe"),
+            Beams(azimuth=[[0.0, 0.0]], elevation=[[0.0, -np.pi / 2]]),
+            max_distance=REACH,
+            allow_approximate=approximate,
+        ).to(backend.device)
+
+    def ranges(self, ray: int) -> Array:
+        ranges: Array = self.sensor(self.simulator.backend.poses(self.sensor))["range"][:, 0, ray].cpu().numpy()
+        return ranges
+
+    def steps(self, count: int) -> None:
+        for _ in range(count):
+            self.simulator.step()
+
+
+def _expect(what: str, actual: Any, expected: Any, quantity: str = "range") -> None:
+    if not np.allclose(actual, expected, rtol=0, atol=TOLERANCES[quantity]):
+        raise AssertionError(f"{what}: read {actual}, expected {expected} within {TOLERANCES[quantity]:g}")
+
+
+def _fall(make: Callable[..., Simulator]) -> None:
+    """A falling body's range follows ½gt², and settles at contact."""
+    trial = _Trial(make(1))
+    trial.simulator.place(0, "probe", (0, 0, 1))
+    for steps in range(50, 201, 50):
+        trial.steps(50)
+        drop = GRAVITY * (steps * TIMESTEP) ** 2 / 2
+        _expect(f"after {steps} steps of falling", trial.ranges(DOWN), 1 - drop, "falling range")
+    trial.steps(400)
+    _expect("at rest on the floor", trial.ranges(DOWN), RADIUS, "resting range")
+
+
+def _sweep(make: Callable[..., Simulator]) -> None:
+    """A turning mount sweeps a known wall."""
+    trial, start, spin = _Trial(make(1)), 0.3, 2.0
+    trial.simulator.place(0, "probe", (0, 0, 5), yaw=start, spin=spin)
+    for steps in range(30, 151, 30):
+        trial.steps(30)
+        yaw = np.arccos(np.minimum(WALL / trial.ranges(FORWARD), 1))
+        _expect(f"the angle to the wall after {steps} steps", yaw, start + spin * steps * TIMESTEP, "angle")
+
+
+def _reset(make: Callable[..., Simulator]) -> None:
+    """A reset shows at once."""
+    trial = _Trial(make(2))
+    trial.steps(20)
+    before = trial.ranges(DOWN)
+    trial.simulator.place(1, "probe", (1, 0, 2))
+    _expect("the heights, after resetting environment 1", trial.ranges(DOWN), [before[0], 2])
+    _expect("the wall, after resetting environment 1", trial.ranges(FORWARD), [WALL, WALL - 1])
+
+
+def _independence(make: Callable[..., Simulator]) -> None:
+    """Environments are independent."""
+    trial = _Trial(make(3))
+    for env in range(3):
+        trial.simulator.place(env, "probe", (-env, 0, 2))
+    trial.simulator.place(0, "block", (1.5, 0, 2))
+    trial.simulator.place(2, "block", (1.5, 0, 2), yaw=np.pi / 2)
+    trial.steps(20)
+    _expect("a block, the wall, and a turned block", trial.ranges(FORWARD), [1.5 - BLOCK_HALF, WALL + 1, 3.0])
+
+
+def _origins(make: Callable[..., Simulator]) -> None:
+    """Environment origins are honoured."""
+    trial = _Trial(make(3, origins=np.array([[0.0, 0, 0], [32, 0, 0], [-32, 32, 0]])))
+    for env in range(3):
+        trial.simulator.place(env, "probe", (-env, 0, 2))
+    trial.steps(20)
+    _expect("the wall", trial.ranges(FORWARD), [WALL, WALL + 1, WALL + 2])
+
+
+def _freshness(make: Callable[..., Simulator]) -> None:
+    """The reading is of this step, not the last."""
+    trial = _Trial(make(1))
+    trial.simulator.place(0, "probe", (0, 0, 5))
+    trial.steps(100)
+    for _ in range(3):
+        trial.steps(1)
+        _expect("while falling 4 mm a step", trial.ranges(DOWN), trial.simulator.height(0, "probe"))
+
+
+def _size(make: Callable[..., Simulator]) -> None:
+    """A randomised size changes the range."""
+    trial = _Trial(make(3))
+    for env in range(3):
+        trial.simulator.place(env, "probe", (0, 0, 2))
+        trial.simulator.place(env, "block", (1.5, 0, 2))
+    trial.simulator.resize(1, "block_geom", (0.6, 0.5, BLOCK_HALF))
+    trial.simulator.resize(2, "block_geom", (0.1, 0.5, BLOCK_HALF))
+    trial.steps(20)
+    _expect("blocks of three sizes", trial.ranges(FORWARD), [1.5 - BLOCK_HALF, 0.9, 1.4])
+
+
+_RUNS = {run.__name__[1:]: run for run in (_fall, _sweep, _reset, _independence, _origins, _freshness, _size)}
+SCENARIOS = {name: run.__doc__ for name, run in _RUNS.items()}
+
+
+def check(simulator: Callable[..., Simulator], scenario: str) -> str | None:
+    """Run one of `SCENARIOS` on a `Simulator` class. Returns None if it passes, or why the engine cannot run it."""
+    run = _RUNS[checks.choice("scenario", scenario, SCENARIOS)]
+    try:
+        run(simulator)
+    except NotImplementedError as reason:
+        return str(reason)
+    return None
