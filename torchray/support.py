@@ -36,6 +36,11 @@ def capabilities(scene: Scene, *, device: torch.device | str = "cpu", kernel: st
         else (UNSUPPORTED, "it needs a CUDA device on Linux; on the CPU, frames go through shared memory"),
         **_of_scene(require_scene(scene)),
     }
+    native = scene._description.native
+    if native is not None:
+        backend = native.name
+        refused = {name: entries[name] for name in ["native_geometry"] if entries[name][0] is UNSUPPORTED}
+        entries |= {**native.differences, **refused}
     named = {f"raycast.{name}": Capability(*entry) for name, entry in entries.items()}
     return Capabilities(named, backend=backend, device=str(place))
 

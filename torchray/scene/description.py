@@ -1,9 +1,13 @@
 """The tables that all selections of a scene share."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
 
 from torchray.checks import Array
+from torchray.contract import Support
 from torchray.scene.surfaces import HeightField, Mesh
 
 KINDS = ("plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "hfield")
@@ -29,6 +33,20 @@ class Camera(NamedTuple):
     intrinsic: tuple[float, ...]
 
 
+class Native(Protocol):
+    """A simulator's own ray caster, which serves a scene in place of torchray's kernels."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def differences(self) -> Mapping[str, tuple[Support, str]]:
+        """The capabilities in which it is not as those kernels are."""
+
+    def caster(self, selected: Array) -> Callable[[Tensor, Tensor, Tensor, Tensor, float, bool], dict[str, Tensor]]:
+        """From world origins, directions, near and far limits, a miss's distance and culling, to all but face ids."""
+
+
 @dataclass(frozen=True, eq=False)
 class Description:
     """Arrays by geom, then by body. Sizes are MuJoCo's, and a geom's pose is in its body."""
@@ -48,6 +66,7 @@ class Description:
     body_quat: Array
     meshes: tuple[Mesh, ...]  # also those that no geom shows yet
     proxy: bool = False
+    native: Native | None = None
     note: str = ""  # why a body may be missing or static
     sites: dict[str, Attachment] = field(default_factory=dict)
     cameras: dict[str, Camera] = field(default_factory=dict)

@@ -117,6 +117,8 @@ class Scene:
 
         Its selections, and all their sensors, share those values.
         """
+        if self._description.native is not None:
+            raise UnsupportedError("a native scene shows its simulator's model; change that model instead")
         if self._variables is not None:
             raise TorchrayError("this scene already has variables; declare them all in one call")
         declared = (matching("geom", names, self.geom_names).nonzero()[0].tolist() for names in (geoms, heights))

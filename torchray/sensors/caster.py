@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchray import checks, ops
 from torchray.contract.capabilities import CAPABILITIES, Capabilities, allowed_approximations
-from torchray.errors import TorchrayError
+from torchray.errors import TorchrayError, UnsupportedError
 from torchray.module import DeviceModule, update_rows
 from torchray.scene.scene import Scene, require_scene
 from torchray.sensors import gradients
@@ -28,6 +28,12 @@ class Held(NamedTuple):
 
 def _detached(tensor: Any) -> Any:
     return None if tensor is None else tensor.detach()
+
+
+def _kept(outputs: Sequence[str], hits: Tensors, into: Held | None) -> Tensors:
+    return {
+        name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name]) for name in outputs
+    }
 
 
 class SceneCaster(DeviceModule):
@@ -69,7 +75,12 @@ class SceneCaster(DeviceModule):
         if self.variables is not None:
             used |= {"per_env_geometry_size": bool(self.variables.geoms), "dynamic_hfield": bool(self.variables.fields)}
         self.require("native_geometry", "device_output", *compress(used, used.values()))
-        self.geometry = tuple(scene.geometry(self.device))
+        self._bind()
+
+    def _bind(self) -> None:
+        native = self.scene._description.native
+        self.native = None if native is None else native.caster(self.scene._selected)
+        self.geometry = tuple(self.scene.geometry(self.device)) if native is None else ()
 
     @property
     def capabilities(self) -> Capabilities:
@@ -81,6 +92,8 @@ class SceneCaster(DeviceModule):
 
     def require(self, *uses: str, envs: int | None = None) -> None:
         """Refuse now what a module would use and cannot have. Outputs that need no capability may be among `uses`."""
+        if "face_id" in uses and self.scene._description.native is not None:
+            raise UnsupportedError(f"{self.capabilities.backend} gives no face_id; leave it out")
         names = (f"raycast.{'geom_id' if use == 'face_id' else use}" for use in uses)
         self.required += tuple(name for name in names if name in CAPABILITIES)
         self.capabilities.require(*self.required, allow_approximate=self.allowed)
@@ -116,12 +129,17 @@ class SceneCaster(DeviceModule):
         needed = list(dict.fromkeys([*outputs, *gradients.NEEDS]))
         hits = self._trace(needed, Poses(*map(_detached, poses)), Rays(*map(_detached, rays)), None)
         hits = gradients.attach(hits, *rays.in_world(), poses, self.body_moves)
-        return {
-            name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name])
-            for name in outputs
-        }
+        return _kept(outputs, hits, into)
 
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
+        if self.native is not None:
+            hits = self.native(
+                *rays.in_world(),
+                *rays.limits(self.min_distance, self.max_distance),
+                self.max_distance,
+                self.cull_backfaces,
+            )
+            return _kept(outputs, hits, into)
         origins, directions, *optional = rays
         limits = self.min_distance, self.max_distance
         geoms, surfaces, *trees = self.geometry
@@ -151,13 +169,13 @@ class SceneCaster(DeviceModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self.require()
-        self.geometry = tuple(self.scene.geometry(self.device))
+        self._bind()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name != "geometry"}
+        return {name: value for name, value in state.items() if name not in ("geometry", "native")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.geometry = tuple(self.scene.geometry(self.device))
+        self._bind()

@@ -55,7 +55,8 @@ class MultiHop(RayCast):
         if not callable(accept):
             raise TorchrayError(f"accept must be a function from a dict of results to a bool tensor; got {accept!r}")
         if reads is None:
-            reads = ("distance", "hit", "point", "normal") if scene._description.proxy else ops.OUTPUTS
+            ids = ("geom_id", "body_id") if scene._description.native else ("geom_id", "body_id", "face_id")
+            reads = ("distance", "hit", "point", "normal", *(() if scene._description.proxy else ids))
         self.accept, self.hops = accept, checks.whole("hops", hops, least=1)
         self._shown = tuple(
             dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])

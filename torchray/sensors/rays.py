@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchray import rotations
+from torchray_kernels import layout
 
 
 class Frames(NamedTuple):
@@ -26,6 +27,13 @@ class Rays(NamedTuple):
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self.origins, self.directions, self.frame_pos, self.frame_quat
+
+    def limits(self, min_distance: float, max_distance: float) -> tuple[Tensor, Tensor]:
+        """Near and far, for a caster that cannot tell which geom a ray has passed and so steps clear of it."""
+        near, far = (self.origins.new_full((1, 1), limit) for limit in (min_distance, max_distance))
+        if self.near is not None:
+            near = torch.maximum(near, self.near if self.passed is None else self.near + layout.HOP_GAP)
+        return near, far if self.far is None else torch.minimum(far, self.far)
 
     def in_world(self) -> tuple[Tensor, Tensor]:
         """Origins and directions [envs, frames * rays, 3]."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchray import checks, ops
 from torchray.contract import Capabilities
-from torchray.errors import TorchrayError
+from torchray.errors import TorchrayError, UnsupportedError
 from torchray.module import DeviceModule
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
 from torchray.scene import Scene
@@ -41,6 +41,8 @@ class Tracer(DeviceModule):
         self.num_envs, self.num_rays = checks.whole("num_envs", num_envs), checks.whole("num_rays", num_rays)
         self.outputs = checks.choices("outputs", outputs, ops.OUTPUTS)
         self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
+        if self.caster.native is not None:
+            raise UnsupportedError("a Tracer keeps poses of its own, which a native scene cannot show; use RayCast")
         self.caster.require("per_env_rays", "selected_rows", *self.outputs, envs=num_envs)
         self.body_pos, self.body_quat = (
             self._own(torch.zeros(num_envs, self.caster.num_bodies, width)) for width in (3, 4)

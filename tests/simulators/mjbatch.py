@@ -1,0 +1,28 @@
+import mjbatch
+import mujoco
+
+import torchray
+from tests.simulators.mujoco import NO_ORIGINS, addresses, free_state
+from torchray.backends import conformance
+
+
+class Engine(conformance.Simulator):
+    def __init__(self, num_envs, *, origins=None):
+        if origins is not None:
+            raise NotImplementedError(NO_ORIGINS)
+        self.model = mujoco.MjModel.from_xml_string(conformance.WORLD)
+        self.batch = mjbatch.Batch(self.model, num_envs, num_threads=1)
+        self.backend = torchray.backends.create("mjbatch", batch=self.batch, variable_geoms=["block_geom"])
+
+    def step(self):
+        self.batch.step()
+
+    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+        qpos, qvel = addresses(self.model, body)
+        self.batch.bind("qpos")[env, qpos], self.batch.bind("qvel")[env, qvel] = free_state(pos, yaw, spin)
+
+    def height(self, env, body):
+        return self.batch.bind("qpos")[env, addresses(self.model, body)[0]][2]
+
+    def resize(self, env, geom, size):
+        self.batch.expand("geom_size")[env, self.model.geom(geom).id] = size
