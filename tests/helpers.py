@@ -110,3 +110,60 @@ def grid_mesh(x, y, z):
 def close(actual, expected, tolerance=1e-5):
     actual, expected = (x.detach().cpu().numpy() if isinstance(x, torch.Tensor) else x for x in (actual, expected))
     np.testing.assert_allclose(actual, np.broadcast_to(expected, np.shape(actual)), rtol=0, atol=tolerance)
+
+
+def menagerie(extra=""):
+    """Every shape, static and on an articulated arm, with a mocap body and a jointless child."""
+    cube = f'<mesh name="cube" vertex="{" ".join(map(str, (CUBE_VERTICES * (0.3, 0.2, 0.4)).ravel()))}"/>'
+    field = '<hfield name="hills" nrow="3" ncol="3" size="1 1 0.5 0.1" elevation="0 1 0 2 3 1 0 1 2"/>'
+    shapes = ("sphere", "capsule", "ellipsoid", "cylinder", "box")
+
+    def row(name):
+        sized = (f'type="{kind}" size="0.2 0.3 0.25"' for kind in shapes)
+        return "".join(
+            f'<geom name="{name}{i}" {shape} pos="{0.7 * i - 1.5} 0.4 0.3" euler="{20 * i} 30 0"/>'
+            for i, shape in enumerate([*sized, 'type="mesh" mesh="cube"'])
+        )
+
+    world = f"""{FLOOR}{row("fixed")}<geom name="hills" type="hfield" hfield="hills" pos="0 -2 0.01"/>
+      <body name="base" pos="0 0 2"><freejoint/><geom name="hull" size="0.1"/>
+        <body name="arm" pos="0 1 -0.5"><joint axis="1 1 0"/>{row("held")}
+          <body name="tip" pos="0 0.8 0"><geom name="tip" size="0.2"/></body></body></body>
+      <body name="marker" mocap="true" pos="2 -1 1"><geom name="marker" type="box" size="0.3 0.2 0.4"/></body>{extra}"""
+    return model_of(world, f'<option><flag contact="disable" multiccd="disable"/></option><asset>{cube}{field}</asset>')
+
+
+def scattered_qpos(model, envs):
+    return model.qpos0 + np.random.default_rng(0).normal(0, 0.2, (envs, model.nq))
+
+
+def data_at(model, qpos):
+    data = mujoco.MjData(model)
+    data.qpos[:] = qpos
+    mujoco.mj_kinematics(model, data)
+    return data
+
+
+def rays_from_above(count=300):
+    """They start clear of the menagerie, and aim into it."""
+    rng = np.random.default_rng(1)
+    origins = rng.uniform((-1, -1, 4), (1, 1, 5), (count, 3))
+    return floats(origins), floats(rng.uniform((-2.5, -2.8, 0), (2.5, 2.5, 1), (count, 3)) - origins)
+
+
+def assert_sees_as_mujoco(backend, datas, *, scene=None, exclude=-1, min_distance=0.0, **options):
+    origins, directions = rays_from_above()
+    outputs = ("distance", "geom_id", "normal")
+    module = torchray.RayCast(
+        scene or backend.scene, max_distance=20, min_distance=min_distance, outputs=outputs, **options
+    ).to(backend.device)
+    rays = {"origins": origins, "directions": directions}
+    rays = {name: part.expand(len(datas), -1, -1).to(backend.device) for name, part in rays.items()}
+    hits = module(backend.poses(module).update(rays)).cpu()
+    for env, data in enumerate(datas):
+        expected = mj_rays(
+            data.model, data, origins, directions, max_distance=20, min_distance=min_distance, exclude=exclude
+        )
+        assert len(set(expected[1])) > 8
+        for name, values in zip(outputs, expected, strict=True):
+            close(hits[name][env], values, 1e-3)

@@ -95,7 +95,8 @@ class _Selection:
     ) -> dict[str, Tensor]:
         if origins.shape[0] not in (1, self.envs) or origins.device != self.device:
             raise TorchrayError(
-                f"the simulator has {self.envs} worlds on {self.device}; got rays for {origins.shape[0]} on {origins.device}"
+                f"the simulator has {self.envs} worlds on {self.device}; "
+                f"got rays for {origins.shape[0]} on {origins.device}"
             )
         size = directions.abs().amax(-1, keepdim=True)
         good = (size > 0) & size.isfinite() & (origins.abs().sum(-1, keepdim=True) <= layout.MAX_LENGTH)
@@ -122,10 +123,11 @@ class _Selection:
             return results
         vectors = (wp.from_torch(part.contiguous(), dtype=wp.vec3) for part in (origins, directions))
         arrays = (
-            wp.from_torch(part, dtype=kind) for part, kind in zip(results, (float, wp.int32, wp.vec3), strict=True)
+            wp.from_torch(part, dtype=kind) for part, kind in zip(results, (wp.float32, wp.int32, wp.vec3), strict=True)
         )
         with simulation._in_order():
-            model = dataclasses.replace(simulation._model, geom_group=self.groups)
+            model = copy.copy(simulation._model)
+            model.geom_group = self.groups
             if refit:
                 mjw.refit_bvh(model, simulation._data, self.context)
             only_first, no_body = wp.types.vector(6, float)(1, 0, 0, 0, 0, 0), wp.full(origins.shape[1], -1, dtype=int)
