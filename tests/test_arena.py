@@ -113,3 +113,20 @@ def test_another_layout_fails_and_shows_the_difference(make, difference):
 def test_bad_arenas_name_the_cause(make, message):
     with pytest.raises(TorchrayError, match=message):
         make()
+
+
+def test_a_checkpoint_holds_tensors_and_knows_the_settings_of_a_users_stage():
+    class Scale(torch.nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, x):
+            return self.factor * x
+
+    scan = torchray.HeightScan(torchray.Scene.from_arrays(["plane"]), torchray.Mount(0), [(0, 0)], max_distance=1)
+    one, nine = (torchray.Arena({"scan": torchray.Pipeline(scan, Scale(k), num_envs=2)}, num_envs=2) for k in (1, 9))
+    saved = {name: tensor.cpu() for name, tensor in one.state_dict().items()}
+    one.load_state_dict(saved)
+    with pytest.raises(torchray.TorchrayError, match="factor: saved 1, here 9"):
+        nine.load_state_dict(saved)

@@ -90,3 +90,14 @@ def test_a_silent_peer_times_out():
     with pytest.raises(PeerError, match=r"waited 0\.05 s for the sender to send a frame"):
         receiver.receive()
     os.close(still_open)
+
+
+def test_a_second_process_cannot_use_the_same_end():
+    sender, receiver = torchray.frame_channel()
+    with spawned(collect, sender, "cpu") as first, spawned(collect, sender, "cpu") as second, receiver:
+        heights = []
+        for frame in receiver:
+            with frame:
+                heights.append(frame["height"][0, 0].item())
+    close(heights, [1, 2, 3, 4, 5])
+    assert {first.exitcode, second.exitcode} == {0, 1}

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from torchray import UnsupportedError
 mjw = pytest.importorskip("mujoco_warp", reason="mujoco-warp is not installed")
 wp = pytest.importorskip("warp", reason="Warp is not installed")
 
+HAS_SIDES = not metadata.version("mujoco-warp").startswith("3.")
 DIFFERENCES = ["raycast.native_geometry", "raycast.rigid_mesh", "raycast.hfield"]
 
 
@@ -80,7 +82,7 @@ def test_what_varies_and_is_not_followed_is_refused():
 def test_native_rays_agree_with_mujoco_on_any_selection(device):
     parts, datas = simulation(menagerie(), device=device)
     backend = torchray.backends.create("mujoco_warp_native", **parts)
-    # Its height fields have no sides.
+    # Its height fields may have no sides.
     for data in datas:
         data.model.geom("hills").rgba[3] = data.model.geom("held2").rgba[3] = 0
     seen = backend.scene.select(exclude_bodies=["tip"], exclude_geoms=["hills", "held2"])
@@ -126,7 +128,7 @@ def test_the_declared_differences_are_real():
     cube = '<mesh name="cube" vertex="-1 -1 -1 -1 -1 1 -1 1 -1 -1 1 1 1 -1 -1 1 -1 1 1 1 -1 1 1 1"/>'
     field = '<hfield name="flat" nrow="2" ncol="2" size="1 1 1 0.5" elevation="0 1 0 1"/>'
     close(native_range('<geom type="mesh" mesh="cube"/>' + wall(3), (0, 0.1, 0.2), X, cube), 3)
-    close(native_range('<geom type="hfield" hfield="flat"/>' + wall(3), (-2, 0, -0.2), X, field), 5)
+    close(native_range('<geom type="hfield" hfield="flat"/>' + wall(3), (-2, 0, -0.2), X, field), 1 if HAS_SIDES else 5)
     close(native_range('<geom type="plane" size="0 0 1"/>', (5000, 0, 1), DOWN), 10)
 
 

@@ -142,3 +142,17 @@ def test_anything_else_is_refused_and_changes_nothing(change, error, message):
     with pytest.raises(error, match=message):
         change(scene)
     close(distances(torchray.RayCast(scene, max_distance=20)), 2)
+
+
+def test_changes_that_would_be_lost_or_misread_are_refused():
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><worldbody><geom name="ball" size="1"/>'
+        '<geom name="ghost" size="1" rgba="1 1 1 0"/></worldbody></mujoco>'
+    )
+    scene = torchray.Scene.from_mujoco(model).with_variables(num_envs=3, geoms=["ball", "ghost"])
+    with pytest.raises(torchray.UnsupportedError, match="its alpha is 0"):
+        scene.set_geom("ghost", visible=True)
+    with pytest.raises(torchray.TorchrayError, match="a radius per row"):
+        scene.set_geom("ball", size=torch.tensor([0.1, 0.2, 0.3]))
+    with pytest.raises(torchray.TorchrayError, match="make a mask bool"):
+        scene.set_geom("ball", rows=[0, 1, 1], visible=False)

@@ -28,6 +28,8 @@ def resolve_rows(rows: Rows, envs: int, device: torch.device, *, repeats: bool =
         outside = ids[(ids < 0) | (ids >= envs)]
         if len(outside):
             raise TorchrayError(f"there is no row {int(outside[0])}; rows go from 0 to {envs - 1}")
+        if len(ids) == envs > 2 and ids.max() <= 1:
+            raise TorchrayError("rows has a 0 or 1 for every environment, but whole numbers are ids; make a mask bool")
         if not repeats and len(ids.unique()) < len(ids):
             raise TorchrayError(f"row {int(ids.mode().values)} is given more than once; each takes one value")
     return ids.to(device)

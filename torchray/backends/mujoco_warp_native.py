@@ -27,7 +27,7 @@ DIFFERENCES = {
         f"up to {CULLING_HOPS} hops; infinite planes end after 1 km; ties go to any geom",
     ),
     "rigid_mesh": (Support.APPROXIMATE, "back faces are never hit, and can hide the rest of their mesh"),
-    "hfield": (Support.APPROXIMATE, "it is hit from above only, without its sides and base"),
+    "hfield": (Support.APPROXIMATE, "back faces are never hit, and MuJoCo Warp 3.11 gives it no sides or base"),
     "pose_sync": (Support.EXACT, "rays meet the simulator's own state; the poses given only place the mounts"),
     "static_map": (Support.EXACT, "static geoms are in every world's tree, which is refitted at each cast"),
     "selected_rows": (Support.EXACT, "other rows keep their values, but are traced all the same"),

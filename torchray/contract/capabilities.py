@@ -64,6 +64,8 @@ class Capabilities(Mapping[str, Capability]):
             raise UnsupportedError(f"with {self.backend} on {self.device}, " + "; ".join(refusals))
 
     def __getitem__(self, name: str) -> Capability:
+        if name not in self._entries:
+            raise KeyError(f"there is no capability {name!r}; they are {', '.join(CAPABILITIES)}")
         return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -22,6 +22,15 @@ def plain_reading(value: Tensor) -> Reading:
     return Reading(value, value.isfinite(), 0.0)
 
 
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    def plain(value: Any) -> bool:
+        return all(map(plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+
+    return {
+        name: value for name, value in vars(module).items() if name != "training" and name[0] != "_" and plain(value)
+    }
+
+
 class Stage(DeviceModule):
     """`forward` takes a plain tensor. `step` takes a reading, and is what a pipeline calls."""
 
@@ -34,8 +43,7 @@ class Stage(DeviceModule):
         return Reading(self(reading.value), reading.valid, reading.miss)
 
     def settings(self) -> dict[str, Any]:
-        public = {name: value for name, value in vars(self).items() if name != "training" and name[0] != "_"}
-        return {name: value for name, value in public.items() if isinstance(value, int | float | str | tuple)}
+        return plain_attributes(self)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings().items())

@@ -1,9 +1,11 @@
 """`Arena`: one observation tensor for several sensors."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -85,7 +87,7 @@ class Arena(KeyedModule):
         if name in self._sensed:
             raise TorchrayError(f"part {name!r} belongs to its sensor; give the arena a part of your own, as a shape")
         target, chosen = self[name], resolve_rows(rows, self.num_envs, self.device)
-        values = values if isinstance(values, Tensor) else torch.tensor(values)
+        values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
         write_rows(target, chosen, fit_rows(name, values.to(self.device, torch.float32), chosen, self._shapes[name]))
 
     def reset(self, rows: Rows = None) -> None:
@@ -128,8 +130,9 @@ class Arena(KeyedModule):
         """Raise, with every difference, unless a saved `spec` is this arena's."""
         layouts.check(spec, self.spec)
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return self.spec
+    def get_extra_state(self) -> Tensor:
+        """As the bytes of JSON, because code that handles checkpoints expects tensors."""
+        return torch.tensor(list(json.dumps(self.spec).encode()), dtype=torch.uint8)
 
-    def set_extra_state(self, state: Mapping[str, Any]) -> None:
-        self.check_spec(state)
+    def set_extra_state(self, state: Tensor) -> None:
+        self.check_spec(json.loads(bytes(state.byte().tolist())))

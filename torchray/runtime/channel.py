@@ -1,5 +1,6 @@
 """Frames between two processes: slots in shared memory or CUDA IPC, and their ownership over a pipe."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,17 +27,26 @@ def frame_channel(*, timeout: float = 120.0) -> tuple["FrameSender", "FrameRecei
     """
     near, far = torch.multiprocessing.Pipe()
     timeout = checks.positive("timeout", timeout)
-    return FrameSender(near, far, timeout), FrameReceiver(far, near, timeout)
+    return FrameSender(near, far, timeout, _token()), FrameReceiver(far, near, timeout, _token())
+
+
+def _token() -> Any:
+    """A pipe that holds one byte, which only one process can take."""
+    reader, writer = torch.multiprocessing.Pipe(duplex=False)
+    with writer:
+        os.write(writer.fileno(), b"1")
+    return reader
 
 
 class _End:
     peer = ""
 
-    def __init__(self, connection: Any, other: Any, timeout: float) -> None:
-        self._connection, self._other, self._timeout = connection, other, timeout
+    def __init__(self, connection: Any, other: Any, timeout: float, token: Any) -> None:
+        self._connection, self._other, self._timeout, self._token = connection, other, timeout, token
+        self._owner: int | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), (self._connection, None, self._timeout)
+        return type(self), (self._connection, None, self._timeout, self._token)
 
     def _take_over(self) -> None:
         # A dead process is noticed only if it held the last copy of its end.
@@ -47,9 +57,13 @@ class _End:
             raise FrameError(
                 "this end of the channel is closed; each end is for one process, and for use until close()"
             )
+        if self._owner != os.getpid() and not os.read(self._token.fileno(), 1):
+            self._connection.close()
+            raise FrameError("another process uses this end of the channel; make one channel for each collector")
+        self._owner = os.getpid()
 
     def _gone(self) -> PeerError:
-        return PeerError(f"the {self.peer} has died or closed its end of the channel")
+        return PeerError(f"the {self.peer} has died or closed its end of the channel, or is in this same process")
 
     def _send(self, *message: Any) -> None:
         self._take_over()
@@ -146,8 +160,8 @@ class FrameReceiver(_End):
 
     peer = "sender"
 
-    def __init__(self, connection: Any, other: Any, timeout: float) -> None:
-        super().__init__(connection, other, timeout)
+    def __init__(self, connection: Any, other: Any, timeout: float, token: Any) -> None:
+        super().__init__(connection, other, timeout, token)
         self._slots: list[Slot] = []
         self._held: dict[int, int] = {}
         self._ended = False

@@ -70,6 +70,9 @@ class Frame:
     def keys(self) -> list[Key]:
         return list(self.shapes)
 
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.shapes)
+
     def __getitem__(self, key: Key) -> Tensor:
         return self.get(key)
 
@@ -78,6 +81,8 @@ class Frame:
         tensors = self._held().tensors
         if key not in tensors:
             raise FrameError(f"the frame has no {key!r}; it has {self.keys()}")
+        if stream is not None and not isinstance(stream, Stream):
+            raise FrameError(f"stream must be a torch.cuda.Stream; got {stream!r}")
         for consumer in (None if device is None else torch.device(device), None if stream is None else stream.device):
             if consumer is not None and (
                 consumer.type != self.device.type or consumer.index not in (None, self.device.index or 0)

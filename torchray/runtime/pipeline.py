@@ -17,7 +17,7 @@ from torchray.errors import TorchrayError
 from torchray.nn.clock import Clock, Tick
 from torchray.nn.image import Crop
 from torchray.nn.noise import StereoNoise
-from torchray.nn.stage import Hold, Noise, Reading, Stage, Timed
+from torchray.nn.stage import Hold, Noise, Reading, Stage, Timed, plain_attributes
 from torchray.nn.timing import History
 from torchray.nn.values import Flatten, Normalize
 from torchray.rows import Rows
@@ -58,7 +58,7 @@ class Pipeline(KeyedModule):
         self._stage_settings = [
             {
                 "type": type(stage).__name__,
-                **(stage.settings() if isinstance(stage, Stage) else {"repr": stage.extra_repr()}),
+                **(stage.settings() if isinstance(stage, Stage) else plain_attributes(stage)),
             }
             for stage in chain
             if not (isinstance(stage, Stage) and stage.simulated)
@@ -126,7 +126,9 @@ class Pipeline(KeyedModule):
 
     def restarting(self, state: TensorDictBase) -> Tensor:
         """The rows that start an episode if this state comes next."""
-        return self._clock.restarting(self._inputs(state).get("reset"))
+        inputs = self._inputs(state)
+        self.sensor.caster.poses(inputs, state.batch_size[0])
+        return self._clock.restarting(inputs.get("reset"))
 
     @property
     def _clock(self) -> Clock:

@@ -123,7 +123,9 @@ class Scene:
             raise TorchrayError("this scene already has variables; declare them all in one call")
         declared = (matching("geom", names, self.geom_names).nonzero()[0].tolist() for names in (geoms, heights))
         return Scene(
-            self._encoding, self._selected, Variables(self._encoding, checks.whole("num_envs", num_envs), *declared)
+            self._encoding,
+            self._selected,
+            Variables(self._encoding, self._selected, checks.whole("num_envs", num_envs), *declared),
         )
 
     def set_geom(
@@ -143,6 +145,11 @@ class Scene:
         """
         values = {"size": size, "pos": pos, "quat": quat, "mesh": mesh, "visible": visible}
         variables, index = self._declared(geom, "geoms")
+        if not variables.selected[index]:
+            raise UnsupportedError(
+                f"no ray can hit geom {self._description.label(index)}: its alpha is 0, or it was not selected when "
+                "the variables were declared. To hide a geom for a time, use set_geom(visible=False)"
+            )
         variables.set_geom(index, rows, {name: value for name, value in values.items() if value is not None})
 
     def set_heights(self, geom: str | int, heights: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchray import checks, rotations
+from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
@@ -28,10 +29,10 @@ def _size_terms(kind: str) -> Any:
 class Variables(DeviceModule):
     """Shared by a scene's selections and their sensors. It lives on the device that a sensor last moved to."""
 
-    def __init__(self, encoding: Encoding, envs: int, geoms: list[int], fields: list[int]) -> None:
+    def __init__(self, encoding: Encoding, selected: Array, envs: int, geoms: list[int], fields: list[int]) -> None:
         super().__init__()
         self.encoding, self.num_envs, self.geoms, self.fields = encoding, envs, tuple(geoms), tuple(fields)
-        scene = encoding.description
+        self.selected, scene = selected, encoding.description
         for geom in fields:
             if scene.kind[geom] != "hfield":
                 raise TorchrayError(
@@ -78,11 +79,15 @@ class Variables(DeviceModule):
             wrong = "mesh" if "mesh" in values and kind != "mesh" else "size"
             raise TorchrayError(f"geom {scene.label(geom)} is a {kind}, which has no {wrong} to set")
         for name, value in values.items():
+            if isinstance(value, str):
+                raise TorchrayError(f"{name} must hold numbers, such as an index into scene.meshes; got {value!r}")
             store, tensor = getattr(self, name), torch.as_tensor(value)
             if tensor.is_floating_point() > store.is_floating_point() or (name == "visible") != (
                 tensor.dtype == torch.bool
             ):
                 raise TorchrayError(f"{name} must be {store.dtype}; got {tensor.dtype}")
+            if (name, kind, tensor.shape) == ("size", "sphere", (3,)) and len(set(tensor.tolist()) - {0}) > 1:
+                raise TorchrayError("a sphere's size is (radius, 0, 0); for a radius per row give the shape [rows, 3]")
             given[name] = fit_rows(name, tensor.to(self.device, store.dtype), chosen, _SHAPES[name])
             if self.device.type == "cpu":
                 used = given[name][chosen] if chosen.dtype == torch.bool else given[name]
@@ -97,12 +102,12 @@ class Variables(DeviceModule):
 
     def _rule(self, name: str) -> str:
         count = len(self.encoding.description.meshes)
-        rules = {
-            "size": "sizes are positive",
-            "quat": "a quaternion is not zero",
+        return {
+            "size": "sizes are finite and positive",
+            "pos": "positions are finite, in metres",
+            "quat": "a quaternion is finite and not zero",
             "mesh": f"the scene has {count} meshes",
-        }
-        return rules.get(name, "positions are metres") + ", and all values finite"
+        }[name]
 
     def _usable(self, name: str, values: Tensor, slots: slice) -> Tensor:
         """For values [rows, slots, ...]."""
