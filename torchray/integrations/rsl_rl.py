@@ -1,0 +1,106 @@
+"""Observation groups from rays, for rsl_rl."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from torchray import checks
+from torchray.errors import TorchrayError
+from torchray.extras import optional
+from torchray.integrations.sources import Poses, Source, pipelines_of, pose_reader, producers
+
+if TYPE_CHECKING:
+    from rsl_rl.env import VecEnv
+else:
+    VecEnv = optional("rsl_rl.env").VecEnv
+
+__all__ = ["RayObservations"]
+
+
+class RayObservations(VecEnv):
+    """Adds a group [envs, n] to `env`'s observations for each of `groups`: a sensor, a pipeline or an arena.
+
+    `poses` is a backend, or a function that gives a state. Groups named in `keep_shape` are not flattened.
+    Every other attribute is read from, and written to, `env`.
+    """
+
+    def __init__(
+        self, env: VecEnv, groups: Mapping[str, Source], *, poses: Poses, keep_shape: Iterable[str] = ()
+    ) -> None:
+        if not all(hasattr(env, name) for name in ("num_envs", "get_observations", "step")):
+            raise TorchrayError(
+                f"env must be an rsl_rl VecEnv; got {type(env).__name__}. Apply your simulator's rsl_rl wrapper first"
+            )
+        if not isinstance(groups, Mapping) or not all(isinstance(name, str) for name in groups):
+            raise TorchrayError(f"groups must map names to sensors, such as {{'rays': lidar}}; got {groups!r:.200}")
+        made = dict(zip(groups, producers(groups.values(), env.num_envs), strict=True))
+        for name, producer in made.items():
+            for pipeline in pipelines_of([producer]):
+                if [spec.dtype for spec in pipeline.specs.values()][:-1] != [torch.float32]:
+                    raise TorchrayError(
+                        f"group {name!r} must have one float32 output; it has {pipeline.sensor.outputs}"
+                    )
+        shaped = [keep_shape] if isinstance(keep_shape, str) else keep_shape
+        self.__dict__.update(
+            _env=env,
+            _producers=made,
+            _outputs={name: next(iter(producer.specs.items())) for name, producer in made.items()},
+            _shaped={checks.choice("a group in keep_shape", name, made) for name in shaped},
+            _state=pose_reader(poses, made.values(), env.num_envs),
+            _latest={},
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if "_env" not in vars(self):  # while being copied or unpickled
+            raise AttributeError(name)
+        return getattr(self._env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The runner assigns episode_length_buf, to spread the episodes' ends.
+        setattr(self._env, name, value)
+
+    def get_observations(self) -> TensorDict:
+        """The rays are those of the last step, however often this is called."""
+        observations = self._env.get_observations()
+        if not self._latest:
+            self._sense(None)
+        return self._joined(observations)
+
+    def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """The environment has already reset the rows that are done, so their reading starts a new history."""
+        if not self._latest:
+            self.get_observations()
+        observations, rewards, dones, extras = self._env.step(actions)
+        self._sense(dones.bool())
+        return self._joined(observations), rewards, dones, extras
+
+    def reset(self, *args: Any, **kwargs: Any) -> tuple[TensorDict, dict[str, Any]]:
+        """For environments with a `reset` of all rows, which gives observations and extras."""
+        observations, extras = self._env.reset(*args, **kwargs)
+        self._sense(None)
+        return self._joined(observations), extras
+
+    def _sense(self, restarting: Tensor | None) -> None:
+        state = self._state()
+        for name, producer in self._producers.items():
+            key, spec = self._outputs[name]
+            # New memory, because the runner stores an observation only after the next step.
+            with torch.inference_mode(False):
+                reading = torch.empty(producer.num_envs, *spec.shape, dtype=spec.dtype, device=producer.device)
+                group = reading if name in self._shaped else reading.view(len(reading), -1)
+            producer.reset(restarting)
+            producer(state.copy(), {key: reading})
+            self._latest[name] = group
+
+    def _joined(self, observations: TensorDict) -> TensorDict:
+        if not isinstance(observations, TensorDict):
+            raise TorchrayError(
+                f"the environment must give its observations as a TensorDict; got {type(observations).__name__}"
+            )
+        for name in self._latest.keys() & observations.keys():
+            raise TorchrayError(f"the environment already has a group {name!r}; give the sensor's another name")
+        # With no device of its own, a TensorDict leaves each group where it is.
+        return TensorDict({**observations, **self._latest}, batch_size=observations.batch_size)
