@@ -1,0 +1,134 @@
+"""Observations from rays, for TorchRL."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchray.contract.protocols import Key
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.extras import optional
+from torchray.integrations.sources import Poses, Source, pipelines_of, pose_reader, producers
+from torchray.nn.clock import Clock
+from torchray.runtime.arena import Arena
+from torchray.runtime.pipeline import Pipeline
+from torchray.sensors.sensor import TIME_KEYS, Sensor
+
+if TYPE_CHECKING:
+    from torchrl.data import Binary, Unbounded
+    from torchrl.envs import Transform
+else:
+    Binary, Unbounded = optional("torchrl.data").Binary, optional("torchrl.data").Unbounded
+    Transform = optional("torchrl.envs").Transform
+
+__all__ = ["RayTransform"]
+
+
+class RayTransform(Transform):
+    """Adds the outputs of `sources`, which are sensors, pipelines or arenas, to an environment's observations.
+
+    `poses` is a backend, or a function that gives a state. Without it, poses are read from the observations.
+    Every sensor needs `num_envs`, so that it can keep the frames of some rows while others reset.
+    """
+
+    def __init__(self, *sources: Source, poses: Poses | None = None) -> None:
+        envs = [_clock(sensor).num_envs for source in sources for sensor in _sensors(source)]
+        self.num_envs = envs[0] if envs else 0
+        made = producers(sources, self.num_envs)
+        out_keys = [key for producer in made for key in producer.specs]
+        for key, count in Counter(out_keys).items():
+            if count > 1:
+                raise TorchrayError(
+                    f"two sources write {key!r}; rename one's output with keys=, or an arena's with key="
+                )
+        super().__init__(in_keys=[], out_keys=out_keys)
+        self.producers = torch.nn.ModuleList(made)
+        self._specs = [producer.specs for producer in made]
+        self._time_keys = [_time_keys(producer) for producer in made]
+        self._clocks = [_clock(pipelines_of([producer])[0].sensor) for producer in made]
+        self._state = None if poses is None else pose_reader(poses, made, self.num_envs)
+
+    def transform_observation_spec(self, observation_spec: Any) -> Any:
+        batch, device = observation_spec.shape, observation_spec.device
+        if batch.numel() != self.num_envs:
+            raise TorchrayError(
+                f"the environment has batch_size={list(batch)}, so the sensors need num_envs={batch.numel()}; "
+                f"they have {self.num_envs}"
+            )
+        for clock, specs in zip(self._clocks, self._specs, strict=True):
+            if device is not None and torch.empty(0, device=device).device != clock.device:
+                raise TorchrayError(
+                    f"the environment is on {device} and a sensor on {clock.device}; move it with .to()"
+                )
+            for key, (shape, dtype) in specs.items():
+                if key in observation_spec.keys(True):
+                    raise TorchrayError(f"the environment already observes {key!r}; rename the sensor's with keys=")
+                kind = Binary if dtype == torch.bool else Unbounded
+                observation_spec[key] = kind(shape=(*batch, *shape), dtype=dtype, device=clock.device)
+        return observation_spec
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        # TorchRL would leave the last episode's observations at the root.
+        if "_reset" not in self.container.reset_keys:
+            raise UnsupportedError('the environment resets only in nested groups; give it a "done" at its root')
+        rows = self._rows(tensordict.get("_reset", None))
+        return self._sense(tensordict_reset, restarting=rows, stepped=torch.zeros_like(rows))
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        stepped = self._rows(tensordict.get("_step", None))
+        restarting = torch.zeros_like(stepped)
+        # Such an environment has reset its finished rows within the step, and TorchRL will not call _reset for them.
+        if vars(self.container).get("_torchrl_native_autoreset"):
+            restarting = self._rows(next_tensordict.get("done"))
+        return self._sense(next_tensordict, restarting=restarting, stepped=stepped)
+
+    def _rows(self, mask: Tensor | None) -> Tensor:
+        """TorchRL leaves a mask out when it means every row."""
+        if mask is None:
+            return torch.ones(self.num_envs, dtype=torch.bool, device=self._clocks[0].device)
+        return mask.reshape(self.num_envs, -1).any(1)
+
+    def _sense(self, observed: TensorDictBase, *, restarting: Tensor, stepped: Tensor) -> TensorDictBase:
+        """Rows that neither restart nor have stepped are not cast, and their time stands still."""
+        poses = observed.reshape(-1) if self._state is None else self._state()
+        for producer, clock, specs, time_keys in zip(
+            self.producers, self._clocks, self._specs, self._time_keys, strict=True
+        ):
+            reset, moved = restarting.to(clock.device), stepped.to(clock.device)
+            time = {"reset": reset, "step": clock.step + moved, "due": reset | moved}
+            state = poses.copy().update({key: time[name] for name, key in time_keys})
+            # New memory, because a rollout keeps every step's tensors.
+            readings = {
+                key: torch.empty(self.num_envs, *shape, dtype=dtype, device=clock.device)
+                for key, (shape, dtype) in specs.items()
+            }
+            producer(state, readings)
+            for key, reading in readings.items():
+                observed.set(key, reading.view(*observed.batch_size, *reading.shape[1:]))
+        return observed
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        raise UnsupportedError(
+            "a RayTransform follows a live environment, so put it in a TransformedEnv; "
+            "to cast from stored poses, call a sensor on them"
+        )
+
+
+def _sensors(source: Any) -> list[Sensor]:
+    return [part for part in source.modules() if isinstance(part, Sensor)] if hasattr(source, "modules") else []
+
+
+def _clock(sensor: Sensor) -> Clock:
+    if sensor.clock is None:
+        raise TorchrayError(
+            "TorchRL resets some rows while the others keep their frames, which needs state for each environment; "
+            f"give the {type(sensor).__name__} itself num_envs"
+        )
+    return sensor.clock
+
+
+def _time_keys(producer: Pipeline | Arena) -> set[tuple[str, Key]]:
+    """Where its pipelines look for each of the keys that time them."""
+    return {(name, pipeline._renames()[name]) for pipeline in pipelines_of([producer]) for name in TIME_KEYS}
