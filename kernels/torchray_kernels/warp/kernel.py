@@ -2,41 +2,52 @@
 
 import warp as wp
 
-from torchray_kernels.warp import call as room
+from torchray_kernels.warp import room
+from torchray_kernels.warp.beams import put_beams
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import PACKET, lanes
-from torchray_kernels.warp.memory import Memory, flag, part, present, put_lanes, take_ticket
-from torchray_kernels.warp.packets import walk_geoms
+from torchray_kernels.warp.geoms import walk_geoms
+from torchray_kernels.warp.lanes import PACKET
+from torchray_kernels.warp.loading import Chunk, load_packet
+from torchray_kernels.warp.memory import Memory, flag, part, present, take_ticket
 from torchray_kernels.warp.poses import Pose, load_pose, place_moving_geoms
-from torchray_kernels.warp.queue import put_triple
-from torchray_kernels.warp.rays import load_limit, load_packet
 from torchray_kernels.warp.results import write_packet
+from torchray_kernels.warp.sorting import is_unordered, sort_rays
 from torchray_kernels.warp.surfaces import drain
 
 wp.set_module_options({"enable_backward": False, "fuse_fp": False})
 
 
 @wp.func
+def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
+    packets = int(0)
+    packet = int(0)
+    while packet < PACKET and start + PACKET * packet < chunk.rays:
+        mask = load_packet(call, scratch, chunk, start + PACKET * packet, room.PACKETS + packet * room.PACKET_WORDS)
+        packets |= wp.min(mask, 1) << packet
+        packet += 1
+    if packets != 0:
+        put_beams(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
+        walk_geoms(call, scratch, packets)
+
+
+@wp.func
 def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) -> None:
-    pose = Pose(wp.mat33(), wp.vec3(), True)
+    chunk = Chunk(env, start, wp.min(call.chunk, call.rays - start), Pose(wp.mat33(), wp.vec3(), True), False)
     if present(call.frame_pos):
-        pose = load_pose(call.frame_pos, call.frame_quat, env, frame)
-    rays = wp.min(call.chunk, call.rays - start)
-    for at in range(0, rays, PACKET):
-        packet = load_packet(call, pose, env, start + at, wp.min(PACKET, rays - at))
-        put_lanes(scratch, room.BEST_DISTANCE + at, packet.far)
-        put_lanes(scratch, room.BEST_GEOM + at, lanes(room.NO_GEOM))
-        if present(call.point) or present(call.normal):
-            put_triple(scratch, room.WORLD_RAYS + at, room.ROW, packet.origin)
-            put_triple(scratch, room.WORLD_RAYS + 3 * room.ROW + at, room.ROW, packet.direction)
-        if present(call.passed):
-            put_lanes(scratch, room.PASSED, load_limit(call.passed, env, start + at, wp.min(PACKET, rays - at)))
-        if packet.mask != 0:
-            walk_geoms(call, scratch, packet, at)
+        chunk.frame = load_pose(call.frame_pos, call.frame_quat, env, frame)
+    if is_unordered(call, scratch, chunk):
+        sort_rays(call, scratch, chunk)
+        chunk.sorted = True
+    at = int(0)
+    while at < chunk.rays:
+        cast_bundle(call, scratch, chunk, at)
+        at += room.BUNDLE
     drain(call.surfaces, scratch, call.cull_backfaces)
     out = (env * call.frames + frame) * call.rays + start
-    for at in range(0, rays, PACKET):
-        write_packet(call, scratch, at, out + at, wp.min(PACKET, rays - at))
+    at = int(0)
+    while at < chunk.rays:
+        write_packet(call, scratch, chunk, at, out + at)
+        at += PACKET
 
 
 @wp.kernel

@@ -111,6 +111,7 @@ negate = _unary("-x")
 absolute = _unary("__builtin_elementwise_abs(x)")
 root = _unary("__builtin_elementwise_sqrt(x)")
 int_bits = _unary("__builtin_convertvector(x, I)")
+whole = _unary("__builtin_convertvector(__builtin_convertvector(x, I), F)")
 
 
 def _fold(width: int, keep: str) -> str:
@@ -207,6 +208,14 @@ def count(mask: int) -> int: ...
 def first(mask: int) -> int: ...
 
 
-@wp.func_native("return (int)(a < b) | ((int)(a == b) & (int)(a_rank < b_rank));")
-def precedes(a: float, a_rank: float, b: float, b_rank: float) -> int:
+@wp.func_native("return (int)(a < b) | ((int)(a == b) & on_tie);")
+def precedes(a: float, b: float, on_tie: int) -> int:
     """1 or 0, without a branch."""
+
+
+@wp.func_native("return a < b;")
+def is_below(a: int, b: int) -> int: ...
+
+
+@wp.func_native(snippet(Lanes, "return __builtin_bit_cast(V, __builtin_bit_cast(I, a) & ~mask | bits);"))
+def with_bits(a: Lanes, mask: int, bits: int) -> Lanes: ...

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from torchray_kernels import layout
 from torchray_kernels.query import Geometry, Hits, Poses, Rays
-from torchray_kernels.warp import call as room
+from torchray_kernels.warp import room
+from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.kernel import work
 from torchray_kernels.warp.lanes import PACKET
+from torchray_kernels.warp.sorting import hilbert_curve
 from torchray_kernels.warp.threads import ThreadedKernel, available_threads
 
 # Waking a thread costs about as much as casting this many rays.
@@ -47,7 +49,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         rays.active,
         *poses,
     )
-    call = room.Call.ctype(  # type: ignore[attr-defined]
+    call = Call.ctype(  # type: ignore[attr-defined]
         *map(_contiguous, geometry),
         *map(_strided, inputs),
         *map(_contiguous, hits),
@@ -89,7 +91,7 @@ def _scratch(threads: int, words: int) -> Tensor:
     set_slots = [[slot for slot in range(layout.WIDTH) if mask >> slot & 1] for mask in range(256)]
     digits = [sum(slot << 4 * rank for rank, slot in enumerate(slots)) for slots in set_slots]
     patch_words = [word for row in layout.PATCH_AS_BLOCK for word in row]
-    for start, table in ((room.SET_SLOTS, digits), (room.PATCH_AS_BLOCK, patch_words)):
+    for start, table in ((room.SET_SLOTS, digits), (room.PATCH_AS_BLOCK, patch_words), (room.CURVE, hilbert_curve())):
         scratch[:, start : start + len(table)] = torch.tensor(table, device="cpu")
     return scratch
 
@@ -103,7 +105,7 @@ def _compile() -> ThreadedKernel:
             wp.config.log_level, wp.config.enable_tiles_in_stack_memory = max(users[0], wp.LOG_WARNING), False
             try:
                 _start_warp()
-                _kernel = ThreadedKernel(work, room.Call)
+                _kernel = ThreadedKernel(work, Call)
             finally:
                 wp.config.log_level, wp.config.enable_tiles_in_stack_memory = users
     return _kernel

@@ -88,6 +88,39 @@ def load_strided(memory: Memory, at: int, stride: int, n: int) -> Lanes:
     """The lanes past `n` repeat the first."""
 
 
+@wp.func_native(
+    snippet(
+        Lanes,
+        f"assert(indices >= 0 && indices + {PACKET} <= list.size); int* index = (int*)list.address + indices; F x;"
+        "\n#pragma unroll\n"
+        "for (int k = 0; k < 16; ++k) { int at = start + index[k] * stride; " + _span(1, "float") + " x[k] = *p; }"
+        "return __builtin_bit_cast(V, x);",
+    )
+)
+def gather(memory: Memory, start: int, stride: int, list: Memory, indices: int) -> Lanes:
+    """The items whose numbers lie at `indices` in `list`."""
+
+
+_EXTREMES = f"""assert(source >= 0 && source + 15 * stride + 16 <= memory.size); F low[16], high[16];
+#pragma unroll
+for (int k = 0; k < 16; ++k) {{ __builtin_memcpy(low + k, (int*)memory.address + source + k * stride, 64); high[k] = low[k]; }}
+#define EVEN(v) __builtin_shufflevector(v[2 * k], v[2 * k + 1], {str([*range(0, 32, 2)])[1:-1]})
+#define ODD(v) __builtin_shufflevector(v[2 * k], v[2 * k + 1], {str([*range(1, 32, 2)])[1:-1]})
+#pragma unroll
+for (int level = 0; level < 4; ++level)
+#pragma unroll
+    for (int k = 0; k < 8 >> level; ++k) {{
+        low[k] = EVEN(low) < ODD(low) ? EVEN(low) : ODD(low);
+        high[k] = EVEN(high) > ODD(high) ? EVEN(high) : ODD(high);
+    }}
+{_span(2 * PACKET)} __builtin_memcpy(p, low, 64); __builtin_memcpy(p + 16, high, 64);"""
+
+
+@wp.func_native(snippet(Lanes, _EXTREMES))
+def put_extremes(memory: Memory, at: int, source: int, stride: int) -> None:
+    """Of 16 lines, a line with each one's least value and then a line with each one's greatest."""
+
+
 @wp.func_native(_store(1))
 def put_word(memory: Memory, at: int, value: int) -> None: ...
 

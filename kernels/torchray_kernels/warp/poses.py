@@ -3,7 +3,7 @@
 import warp as wp
 
 from torchray_kernels import layout
-from torchray_kernels.warp.call import PLACED, Call, placed_nodes, placed_tree_start
+from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import struct
 from torchray_kernels.warp.memory import (
     Memory,
@@ -17,6 +17,7 @@ from torchray_kernels.warp.memory import (
     real,
     word,
 )
+from torchray_kernels.warp.room import PLACED, placed_nodes, placed_tree_start
 
 
 @struct

@@ -8,6 +8,7 @@ from torchray_kernels.warp.lanes import (
     absolute,
     at_most,
     fma,
+    lanes,
     less,
     maximum,
     minimum,
@@ -16,7 +17,7 @@ from torchray_kernels.warp.lanes import (
     select,
 )
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.rays import Packet, Span, Triple, dot, inverse
+from torchray_kernels.warp.rays import Rays, Span, Triple, dot, inverse
 
 
 @wp.func
@@ -27,10 +28,8 @@ def overlap(a: Span, b: Span) -> Span:
 
 
 @wp.func
-def slab(origin: Lanes, direction: Lanes, half: float, slack: float) -> Span:
-    step = inverse(direction)
-    reach = select(less(absolute(direction), layout.PADDING), slack + 4.0 * layout.ROUNDING * half, direction * 0.0)
-    reach = reach + half
+def slab(origin: Lanes, direction: Lanes, step: Lanes, half: float, slack: float) -> Span:
+    reach = select(less(absolute(direction), layout.PADDING), lanes(slack + 4.0 * layout.ROUNDING * half + half), half)
     low = (negate(reach) - origin) * step
     high = (reach - origin) * step
     return Span(minimum(low, high), maximum(low, high), -1)
@@ -50,13 +49,13 @@ def ball(origin: Triple, direction: Triple, radius: float) -> Span:
 
 
 @wp.func
-def tube(ray: Packet, radius: float) -> Span:
+def tube(ray: Rays, radius: float) -> Span:
     zero = ray.origin.z * 0.0
     return ball(Triple(ray.origin.x, ray.origin.y, zero), Triple(ray.direction.x, ray.direction.y, zero), radius)
 
 
 @wp.func
-def ball_on_axis(ray: Packet, half: wp.vec3, distance: Lanes) -> Span:
+def ball_on_axis(ray: Rays, half: wp.vec3, distance: Lanes) -> Span:
     """The capsule's inscribed ball that is nearest to where the ray is at this distance."""
     reach = half[2] - half[0]
     centre = minimum(maximum(fma(distance, ray.direction.z, ray.origin.z), -reach), reach)
@@ -64,28 +63,28 @@ def ball_on_axis(ray: Packet, half: wp.vec3, distance: Lanes) -> Span:
 
 
 @wp.func
-def capsule(ray: Packet, half: wp.vec3) -> Span:
+def capsule(ray: Rays, half: wp.vec3) -> Span:
     side = tube(ray, half[0])
     front = ball_on_axis(ray, half, side.enter)
     return Span(front.enter, ball_on_axis(ray, half, side.leave).leave, side.mask & front.mask)
 
 
 @wp.func
-def ellipsoid(ray: Packet, half: wp.vec3) -> Span:
+def ellipsoid(ray: Rays, half: wp.vec3) -> Span:
     s = wp.cw_div(wp.vec3(1.0), half)
     origin = Triple(ray.origin.x * s[0], ray.origin.y * s[1], ray.origin.z * s[2])
     return ball(origin, Triple(ray.direction.x * s[0], ray.direction.y * s[1], ray.direction.z * s[2]), 1.0)
 
 
 @wp.func
-def box(ray: Packet, half: wp.vec3, slack: float) -> Span:
-    x = slab(ray.origin.x, ray.direction.x, half[0], slack)
-    y = slab(ray.origin.y, ray.direction.y, half[1], slack)
-    return overlap(overlap(x, y), slab(ray.origin.z, ray.direction.z, half[2], slack))
+def box(ray: Rays, step: Triple, half: wp.vec3, slack: float) -> Span:
+    x = slab(ray.origin.x, ray.direction.x, step.x, half[0], slack)
+    y = slab(ray.origin.y, ray.direction.y, step.y, half[1], slack)
+    return overlap(overlap(x, y), slab(ray.origin.z, ray.direction.z, step.z, half[2], slack))
 
 
 @wp.func
-def plane(ray: Packet, half: wp.vec3, slack: float) -> Span:
+def plane(ray: Rays, half: wp.vec3, slack: float) -> Span:
     t = negate(ray.origin.z) / ray.direction.z
     reach = half * (1.0 + 4.0 * layout.ROUNDING) + wp.vec3(slack)
     within_x = at_most(absolute(fma(t, ray.direction.x, ray.origin.x)), reach[0])
@@ -94,16 +93,17 @@ def plane(ray: Packet, half: wp.vec3, slack: float) -> Span:
 
 
 @wp.func
-def primitive_span(kind: int, ray: Packet, half: wp.vec3, slack: float) -> Span:
+def primitive_span(kind: int, ray: Rays, half: wp.vec3, slack: float) -> Span:
     if kind == layout.BOX:
-        return box(ray, half, slack)
+        step = Triple(inverse(ray.direction.x), inverse(ray.direction.y), inverse(ray.direction.z))
+        return box(ray, step, half, slack)
     if kind == layout.PLANE:
         return plane(ray, half, slack)
     if kind == layout.ELLIPSOID:
         return ellipsoid(ray, half)
     if kind == layout.CAPSULE:
         return capsule(ray, half)
-    return overlap(tube(ray, half[0]), slab(ray.origin.z, ray.direction.z, half[2], slack))
+    return overlap(tube(ray, half[0]), slab(ray.origin.z, ray.direction.z, inverse(ray.direction.z), half[2], slack))
 
 
 @wp.func

@@ -1,27 +1,30 @@
-"""Packets of rays: reading them, and moving them between frames."""
+"""Packets of rays, and moving them between frames."""
 
 import warp as wp
 
 from torchray_kernels import layout
+from torchray_kernels.warp import room
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
     absolute,
-    at_most,
     equal,
     fma,
     lanes,
     less,
     maximum,
-    minimum,
-    root,
     select,
     struct,
 )
-from torchray_kernels.warp.memory import Memory, load_axis, load_strided, load_vec3, present, real
+from torchray_kernels.warp.memory import (
+    Memory,
+    load_lanes,
+    present,
+    put_lanes,
+    real,
+)
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.poses import Pose
 
 
 @struct
@@ -32,12 +35,9 @@ class Triple:
 
 
 @struct
-class Packet:
+class Rays:
     origin: Triple
     direction: Triple  # of unit length
-    near: Lanes
-    far: Lanes
-    mask: int  # the rays that can hit anything
 
 
 @struct
@@ -86,49 +86,21 @@ def inverse(a: Lanes) -> Lanes:
 
 
 @wp.func
-def load_triple(memory: Memory, env: int, ray: int, n: int) -> Triple:
-    at = env * memory.env_stride + ray * memory.item_stride
-    if memory.item_stride == 0:
-        shared = load_vec3(memory, at, memory.axis_stride)
-        return Triple(lanes(shared[0]), lanes(shared[1]), lanes(shared[2]))
-    if n == PACKET and memory.item_stride == 3 and memory.axis_stride == 1:
-        return Triple(load_axis(memory, at, 0), load_axis(memory, at, 1), load_axis(memory, at, 2))
-    return Triple(
-        load_strided(memory, at, memory.item_stride, n),
-        load_strided(memory, at + memory.axis_stride, memory.item_stride, n),
-        load_strided(memory, at + 2 * memory.axis_stride, memory.item_stride, n),
-    )
+def triple_of(memory: Memory, at: int, stride: int) -> Triple:
+    """One vector, in every lane."""
+    return Triple(lanes(real(memory, at)), lanes(real(memory, at + stride)), lanes(real(memory, at + 2 * stride)))
 
 
 @wp.func
-def load_limit(memory: Memory, env: int, ray: int, n: int) -> Lanes:
-    return load_strided(memory, env * memory.env_stride + ray * memory.item_stride, memory.item_stride, n)
+def load_fields(scratch: Memory, at: int) -> Triple:
+    return Triple(load_lanes(scratch, at), load_lanes(scratch, at + PACKET), load_lanes(scratch, at + 2 * PACKET))
 
 
 @wp.func
-def load_packet(call: Call, frame: Pose, env: int, ray: int, n: int) -> Packet:
-    """`n` rays in the world frame. Bad ones are zeroed and left out of the mask."""
-    origin = load_triple(call.origins, env, ray, n)
-    direction = load_triple(call.directions, env, ray, n)
-    # An exact rescaling keeps the square of any finite length in range.
-    size = absolute(direction.x) + absolute(direction.y) + absolute(direction.z)
-    extreme = select(less(size, 1.0e-12), lanes(layout.RESCALE), 1.0)
-    direction = scale(direction, select(less(1.0e12, size), 1.0 / layout.RESCALE, extreme))
-    if present(call.frame_pos):
-        origin = shift(rotate(frame.rotation, origin), frame.position)
-        direction = rotate(frame.rotation, direction)
-    length = root(dot(direction, direction))
-    mask = less(0.0, length) & less(length, layout.HUGE) & wp.where(frame.valid, (1 << n) - 1, 0)
-    mask &= at_most(absolute(origin.x) + absolute(origin.y) + absolute(origin.z), layout.MAX_LENGTH)
-    origin = zero_outside(mask, origin)
-    direction = zero_outside(mask, Triple(direction.x / length, direction.y / length, direction.z / length))
-    near = lanes(call.min_distance)
-    far = lanes(call.max_distance)
-    if present(call.near):
-        near = maximum(near, load_limit(call.near, env, ray, n))
-    if present(call.far):
-        far = minimum(far, load_limit(call.far, env, ray, n))
-    return Packet(origin, direction, near, far, mask & at_most(near, far))
+def put_fields(scratch: Memory, at: int, a: Triple) -> None:
+    put_lanes(scratch, at, a.x)
+    put_lanes(scratch, at + PACKET, a.y)
+    put_lanes(scratch, at + 2 * PACKET, a.z)
 
 
 @wp.func
@@ -148,10 +120,24 @@ def unrotate(a: Triple, records: Memory, at: int) -> Triple:
 
 
 @wp.func
-def into_geom(packet: Packet, records: Memory, record: int, far: Lanes, mask: int) -> Packet:
-    """Reads the pose word by word: a wp.mat33 here would pass through the stack and stall."""
+def is_upright(records: Memory, record: int) -> bool:
+    """Whether a geom's axes are the world's."""
+    at = record + layout.GEOM_ROTATION
+    turned = wp.abs(real(records, at + 1)) + wp.abs(real(records, at + 2)) + wp.abs(real(records, at + 5))
+    return turned == 0.0 and real(records, at) + real(records, at + 4) == 2.0
+
+
+@wp.func
+def from_geom_position(scratch: Memory, packet: int, records: Memory, record: int) -> Triple:
+    """Reads the pose word by word: a wp.vec3 or wp.mat33 here would pass through the stack and stall."""
     at = record + layout.GEOM_POSITION
-    o = packet.origin
-    offset = Triple(o.x - real(records, at), o.y - real(records, at + 1), o.z - real(records, at + 2))
-    origin = unrotate(offset, records, record + layout.GEOM_ROTATION)
-    return Packet(origin, unrotate(packet.direction, records, record + layout.GEOM_ROTATION), packet.near, far, mask)
+    o = load_fields(scratch, packet + room.ORIGIN)
+    return Triple(o.x - real(records, at), o.y - real(records, at + 1), o.z - real(records, at + 2))
+
+
+@wp.func
+def near_for_geom(call: Call, scratch: Memory, packet: int, geom: float) -> Lanes:
+    near = load_lanes(scratch, packet + room.NEAR)
+    if present(call.passed):
+        return near_after_hop(near, load_lanes(scratch, packet + room.PASSED), geom)
+    return near

@@ -3,12 +3,14 @@
 import warp as wp
 
 from torchray_kernels import layout
-from torchray_kernels.warp import call as room
+from torchray_kernels.warp import room
 from torchray_kernels.warp.boxes import line_start
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import int_bits, less, select
+from torchray_kernels.warp.lanes import PACKET, Lanes, int_bits, less, select
+from torchray_kernels.warp.loading import Chunk, load_rays
 from torchray_kernels.warp.memory import (
     Memory,
+    gather,
     load_lanes,
     load_vec3,
     part,
@@ -22,6 +24,7 @@ from torchray_kernels.warp.memory import (
 )
 from torchray_kernels.warp.poses import record_pose
 from torchray_kernels.warp.primitives import primitive_normal
+from torchray_kernels.warp.rays import put_fields, zero_outside
 
 
 @wp.func
@@ -72,9 +75,9 @@ def facing(normal: wp.vec3, direction: wp.vec3) -> wp.vec3:
 
 
 @wp.func
-def describe(call: Call, scratch: Memory, ray: int, out: int) -> None:
-    origin = load_vec3(scratch, room.WORLD_RAYS + ray, room.ROW)
-    direction = load_vec3(scratch, room.WORLD_RAYS + 3 * room.ROW + ray, room.ROW)
+def describe(call: Call, scratch: Memory, ray: int, lane: int, out: int) -> None:
+    origin = load_vec3(scratch, room.DESCRIBED + room.ORIGIN + lane, PACKET)
+    direction = load_vec3(scratch, room.DESCRIBED + room.DIRECTION + lane, PACKET)
     travel = call.max_distance * direction
     normal = wp.vec3()
     body = int(-1)
@@ -104,17 +107,30 @@ def describe(call: Call, scratch: Memory, ray: int, out: int) -> None:
 
 
 @wp.func
-def write_packet(call: Call, scratch: Memory, at: int, out: int, n: int) -> None:
-    geom = load_lanes(scratch, room.BEST_GEOM + at)
+def in_given_order(scratch: Memory, chunk: Chunk, row: int, at: int) -> Lanes:
+    if chunk.sorted:
+        return gather(scratch, row, 1, scratch, room.PLACES + at)
+    return load_lanes(scratch, row + at)
+
+
+@wp.func
+def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, out: int) -> None:
+    n = wp.min(PACKET, chunk.rays - at)
+    geom = in_given_order(scratch, chunk, room.BEST_GEOM, at)
     hit = less(geom, room.NO_GEOM)
     if present(call.distance):
-        put_first_lanes(
-            call.distance, out, select(hit, load_lanes(scratch, room.BEST_DISTANCE + at), call.max_distance), n
-        )
+        distance = in_given_order(scratch, chunk, room.BEST_DISTANCE, at)
+        put_first_lanes(call.distance, out, select(hit, distance, call.max_distance), n)
     if present(call.hit):
         put_flags(call.hit, out, hit, n)
     if present(call.geom_id):
         put_first_lanes(call.geom_id, out, int_bits(select(hit, geom, -1.0)), n)
     if present(call.point) or present(call.normal) or present(call.body_id) or present(call.face_id):
+        loaded = load_rays(call, scratch, chunk, at, False)
+        put_fields(scratch, room.DESCRIBED + room.ORIGIN, zero_outside(loaded.good, loaded.origin))
+        put_fields(scratch, room.DESCRIBED + room.DIRECTION, zero_outside(loaded.good, loaded.direction))
         for lane in range(n):
-            describe(call, scratch, at + lane, out + lane)
+            ray = int(at + lane)
+            if chunk.sorted:
+                ray = word(scratch, room.PLACES + ray)
+            describe(call, scratch, ray, lane, out + lane)

@@ -9,7 +9,7 @@ Loops are `while` loops, because Warp's `range` costs a dozen instructions a tur
 import warp as wp
 
 from torchray_kernels import layout
-from torchray_kernels.warp import call as room
+from torchray_kernels.warp import room
 from torchray_kernels.warp.boxes import WIDEN, far_to_near, line_start
 from torchray_kernels.warp.lanes import (
     PACKET,
@@ -23,6 +23,7 @@ from torchray_kernels.warp.lanes import (
     fma,
     fms,
     fnma,
+    is_below,
     least_slot,
     less,
     maximum,
@@ -47,14 +48,14 @@ from torchray_kernels.warp.memory import (
     word,
 )
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.queue import (
+from torchray_kernels.warp.room import (
     AXES,
     BOTTOM,
-    ENTRY,
     FLIP,
     GEOM,
     LINK,
     NEAR,
+    NEXT_ENTRY,
     OFFSET,
     ORDER,
     ORIGIN,
@@ -64,6 +65,11 @@ from torchray_kernels.warp.queue import (
     STEP,
     TOP,
 )
+
+# A stack holds links, and this far on the distance at which the ray enters each. An empty link lies at the bottom.
+ENTRY = room.STACK
+# An entry is a distance with an index in its low bits, so it may be too large by this factor.
+ENTRY_ERROR = WIDEN + room.MAX_ENTRIES * 2.0 * layout.ROUNDING
 
 
 @wp.func
@@ -175,13 +181,17 @@ def keep_nearest(scratch: Memory, job: int, note: int) -> None:
     nearest = real(scratch, note + layout.WIDTH)
     ray = word(scratch, job + RAY)
     geom = real(scratch, job + GEOM)
-    better = precedes(nearest, geom, real(scratch, room.BEST_DISTANCE + ray), real(scratch, room.BEST_GEOM + ray))
+    triangle = link << 3 | first(equal(t, nearest))
+    # Ties within a geom are settled too, since the order of leaves depends on a ray's neighbours.
+    lower = is_below(triangle, word(scratch, room.BEST_TRIANGLE + ray))
+    lower = precedes(geom, real(scratch, room.BEST_GEOM + ray), lower)
+    better = precedes(nearest, real(scratch, room.BEST_DISTANCE + ray), lower)
     # A miss is written to the spare word at the end of each row.
     target = ray + ((room.MAX_CHUNK - ray) & (better - 1))
     put_real(scratch, room.BEST_DISTANCE + target, nearest)
     put_real(scratch, room.BEST_GEOM + target, geom)
     put_real(scratch, room.BEST_RECORD + target, real(scratch, job + RECORD))
-    put_word(scratch, room.BEST_TRIANGLE + target, link << 3 | first(equal(t, nearest)))
+    put_word(scratch, room.BEST_TRIANGLE + target, triangle)
 
     # Drop whatever now lies behind the hit. Going upward, no write passes the next read.
     source = int(word(scratch, job + BOTTOM) + 1)
@@ -199,6 +209,7 @@ def keep_nearest(scratch: Memory, job: int, note: int) -> None:
 @wp.func
 def requeue(lines: Memory, scratch: Memory, jobs: int, n: int) -> None:
     """Sort rays by what now tops their stacks."""
+    entries = int(word(scratch, room.ENTRIES_WAITING))
     nodes = int(word(scratch, room.NODES_WAITING))
     leaves = int(word(scratch, room.LEAVES_WAITING))
     i = int(0)
@@ -207,15 +218,39 @@ def requeue(lines: Memory, scratch: Memory, jobs: int, n: int) -> None:
         link = word(scratch, word(scratch, job + TOP))
         put_word(scratch, job + LINK, link)
         prefetch(lines, line_start(link), layout.BLOCK_LINES)
-        # The ray is written to the end of both lists, and at most one of them grows.
+        # The ray is written to the end of every list, and one of them grows.
+        put_word(scratch, room.AT_ENTRIES + entries, job)
         put_word(scratch, room.AT_NODES + nodes, job)
         put_word(scratch, room.AT_LEAVES + leaves, job)
         tag = link & layout.TAG_MASK
+        entries += wp.where(tag == layout.EMPTY, 1, 0)
         nodes += wp.where(tag == layout.NODE, 1, 0)
         leaves += tag >> 1
         i += 1
+    put_word(scratch, room.ENTRIES_WAITING, entries)
     put_word(scratch, room.NODES_WAITING, nodes)
     put_word(scratch, room.LEAVES_WAITING, leaves)
+
+
+@wp.func
+def step_at_entries(lines: Memory, scratch: Memory) -> None:
+    """A ray with an empty stack goes on at its next entry, unless that lies behind its hit."""
+    n = word(scratch, room.ENTRIES_WAITING)
+    going = int(0)
+    i = int(0)
+    while i < n:
+        job = word(scratch, room.AT_ENTRIES + i)
+        entry = word(scratch, job + NEXT_ENTRY)
+        top = word(scratch, job + TOP) + 1
+        put_word(scratch, job + NEXT_ENTRY, entry + PACKET)
+        put_word(scratch, job + TOP, top)
+        put_word(scratch, top, word(scratch, room.ENTRY_LINKS + (word(scratch, entry) & room.MAX_ENTRIES - 1)))
+        put_word(scratch, room.AT_ENTRIES + going, job)
+        reach = real(scratch, room.BEST_DISTANCE + word(scratch, job + RAY)) * ENTRY_ERROR + 2.0 * layout.TINY
+        going += precedes(real(scratch, entry), reach, 1)
+        i += 1
+    put_word(scratch, room.ENTRIES_WAITING, 0)
+    requeue(lines, scratch, room.AT_ENTRIES, going)
 
 
 @wp.func
@@ -251,7 +286,12 @@ def step_at_leaves(lines: Memory, scratch: Memory, cull_backfaces: int) -> None:
 @wp.func
 def drain(lines: Memory, scratch: Memory, cull_backfaces: int) -> None:
     """Walk every queued ray to its end."""
-    while word(scratch, room.NODES_WAITING) + word(scratch, room.LEAVES_WAITING) > 0:
+    while (
+        word(scratch, room.ENTRIES_WAITING) + word(scratch, room.NODES_WAITING) + word(scratch, room.LEAVES_WAITING) > 0
+    ):
+        step_at_entries(lines, scratch)
         step_at_nodes(lines, scratch)
         step_at_leaves(lines, scratch, cull_backfaces)
     put_word(scratch, room.PACKETS_QUEUED, 0)
+    put_word(scratch, room.RAYS_QUEUED, 0)
+    put_word(scratch, room.ENTRY_COUNT, 0)

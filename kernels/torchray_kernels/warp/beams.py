@@ -1,0 +1,141 @@
+"""A node against a whole bundle, with a packet in each lane.
+
+A packet's beam is a box that holds all its rays, and whose six faces move at a steady pace. Crossing the plane of
+another box is a way into it for a face that moves outward, and a way out for one that moves inward.
+"""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp import room
+from torchray_kernels.warp.boxes import BACKWARDS, WIDEN
+from torchray_kernels.warp.lanes import (
+    PACKET,
+    Lanes,
+    at_most,
+    first,
+    fms,
+    int_bits,
+    lanes,
+    less,
+    maximum,
+    minimum,
+    select,
+    struct,
+)
+from torchray_kernels.warp.memory import (
+    Memory,
+    load_lanes,
+    load_slots,
+    put_extremes,
+    put_lanes,
+    put_slots,
+    put_word,
+    real,
+    word,
+)
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
+from torchray_kernels.warp.rays import Span, Triple, inverse
+
+# A line per face, the low and the high one of each axis in turn. Then come the range and the order of slots.
+STEPS, OFFSETS = 0, 6 * PACKET
+NEAR, FAR, ORDER, FLIP = (PACKET * line for line in range(12, 16))
+
+
+@wp.func
+def put_order(scratch: Memory, order: int, flip: int, direction: Triple) -> None:
+    """What `far_to_near` needs for each lane's direction."""
+    descends = less(direction.z, 0.0)
+    x = select(less(direction.x, 0.0) ^ descends, lanes(1.0), 0.0)
+    put_lanes(scratch, order, int_bits(x + select(less(direction.y, 0.0) ^ descends, lanes(2.0), 0.0)))
+    put_lanes(scratch, flip, int_bits(select(descends, lanes(0.0), float(BACKWARDS))))
+
+
+@wp.func
+def extremes_sum(scratch: Memory, at: int) -> Lanes:
+    return load_lanes(scratch, at) + load_lanes(scratch, at + PACKET)
+
+
+@wp.func
+def put_beams(scratch: Memory, beams: int, bundle: int, near: float, far: float) -> None:
+    put_lanes(scratch, beams + NEAR, lanes(near))
+    put_lanes(scratch, beams + FAR, lanes(far))
+    field = int(0)
+    while field < 6:
+        # Origins become the offsets, and directions the steps.
+        target = beams + (OFFSETS + 2 * PACKET * field) % (12 * PACKET)
+        put_extremes(scratch, target, bundle + PACKET * field, room.PACKET_WORDS)
+        field += 1
+    x = extremes_sum(scratch, beams + STEPS)
+    heading = Triple(
+        x, extremes_sum(scratch, beams + STEPS + 2 * PACKET), extremes_sum(scratch, beams + STEPS + 4 * PACKET)
+    )
+    put_order(scratch, beams + ORDER, beams + FLIP, heading)
+    for face in range(6):
+        step = inverse(load_lanes(scratch, beams + STEPS + PACKET * face))
+        put_lanes(scratch, beams + STEPS + PACKET * face, step)
+        put_lanes(scratch, beams + OFFSETS + PACKET * face, step * load_lanes(scratch, beams + OFFSETS + PACKET * face))
+
+
+@struct
+class Axis:
+    """The two faces across one axis, and the masks of the beams in which each moves outward."""
+
+    low_step: Lanes
+    low_offset: Lanes
+    low_enters: int
+    high_step: Lanes
+    high_offset: Lanes
+    high_enters: int
+
+
+@wp.func
+def axis_of(scratch: Memory, at: int) -> Axis:
+    low = load_lanes(scratch, at + STEPS)
+    high = load_lanes(scratch, at + STEPS + PACKET)
+    offsets = at + OFFSETS
+    return Axis(
+        low, load_lanes(scratch, offsets), less(low, 0.0), high, load_lanes(scratch, offsets + PACKET), less(0.0, high)
+    )
+
+
+@wp.func
+def between(span: Span, axis: Axis, scratch: Memory, planes: int) -> Span:
+    low = fms(axis.low_step, real(scratch, planes), axis.low_offset)
+    high = fms(axis.high_step, real(scratch, planes + layout.WIDTH), axis.high_offset)
+    enter = select(axis.low_enters, maximum(span.enter, low), span.enter)
+    leave = select(~axis.low_enters, minimum(span.leave, low), span.leave)
+    return Span(
+        select(axis.high_enters, maximum(enter, high), enter), select(~axis.high_enters, minimum(leave, high), leave), 0
+    )
+
+
+@wp.func
+def push_touched(scratch: Memory, beams: int, packets: int, nodes: Memory, node: int, stack: int) -> int:
+    """Push each slot that some of these packets' beams touch, with their mask, the nearest last. Returns the top."""
+    for axis in range(3):
+        centre = load_slots(nodes, node + layout.NODE_CENTRE + layout.WIDTH * axis)
+        half = load_slots(nodes, node + layout.NODE_HALF + layout.WIDTH * axis)
+        put_slots(scratch, room.PLANES + 2 * layout.WIDTH * axis, centre + half)
+        put_slots(scratch, room.PLANES + 2 * layout.WIDTH * axis + layout.WIDTH, centre - half)
+    leader = beams + first(packets)
+    order = word(nodes, node + layout.NODE_ORDER + word(scratch, leader + ORDER))
+    flip = word(scratch, leader + FLIP)
+    near = load_lanes(scratch, beams + NEAR)
+    far = load_lanes(scratch, beams + FAR)
+    x = axis_of(scratch, beams)
+    y = axis_of(scratch, beams + 2 * PACKET)
+    z = axis_of(scratch, beams + 4 * PACKET)
+    top = int(stack)
+    digit = int(0)
+    while digit < 4 * layout.WIDTH:
+        slot = order >> (digit ^ flip) & 7
+        span = between(Span(near, far, 0), x, scratch, room.PLANES + slot)
+        span = between(span, y, scratch, room.PLANES + 2 * layout.WIDTH + slot)
+        span = between(span, z, scratch, room.PLANES + 4 * layout.WIDTH + slot)
+        touching = packets & at_most(span.enter, span.leave * WIDEN)
+        put_word(scratch, top, node + slot)
+        put_word(scratch, top + 1, touching)
+        top += 2 & (-touching >> 31)
+        digit += 4
+    return top

@@ -1,0 +1,135 @@
+"""A bundle down the top of a mesh's or height field's tree, for as long as that is cheaper than single rays.
+
+Where it stops, each ray notes an entry: the distance at which it enters that subtree, with the subtree's number
+in the low bits. So a chain of minima and maxima keeps a ray's nearest entries in order.
+"""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp import room
+from torchray_kernels.warp.beams import push_touched, put_beams
+from torchray_kernels.warp.boxes import Box, box_in_slot, line_start, narrow, put_slopes, rays_in_box
+from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.lanes import PACKET, Lanes, count, first, lanes, maximum, minimum, select, with_bits
+from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, prefetch, put_lanes, put_word, word
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
+from torchray_kernels.warp.queue import enqueue, queue_is_full
+from torchray_kernels.warp.rays import (
+    Span,
+    Triple,
+    from_geom_position,
+    load_fields,
+    near_for_geom,
+    put_fields,
+    triple_of,
+    unrotate,
+)
+from torchray_kernels.warp.surfaces import drain
+
+# What the bundle pays to open a node, in single rays' steps: once, and for each packet. Starting costs more.
+NODE_COST = 6
+PACKET_COST = 3
+START_COST = 48
+INDEX_BITS = room.MAX_ENTRIES - 1
+
+
+@wp.func
+def new_entry(scratch: Memory, link: int) -> int:
+    index = word(scratch, room.ENTRY_COUNT)
+    put_word(scratch, room.ENTRY_LINKS + index, link)
+    put_word(scratch, room.ENTRY_COUNT, index + 1)
+    return index
+
+
+@wp.func
+def entry_of(span: Span, index: int) -> Lanes:
+    # A zero would become a subnormal number, which a CPU may be set to flush.
+    return select(span.mask, with_bits(maximum(span.enter, layout.TINY), INDEX_BITS, index), layout.HUGE)
+
+
+@wp.func
+def note_entries(scratch: Memory, bundle: int, packets: int, box: Box, index: int) -> None:
+    left = int(packets)
+    while left != 0:
+        packet = bundle + first(left) * room.PACKET_WORDS
+        entry = entry_of(rays_in_box(scratch, packet, box), index)
+        for rank in range(room.KEPT_ENTRIES + 1):
+            kept = load_lanes(scratch, packet + room.ENTRIES + PACKET * rank)
+            put_lanes(scratch, packet + room.ENTRIES + PACKET * rank, minimum(kept, entry))
+            entry = maximum(kept, entry)
+        left &= left - 1
+
+
+@wp.func
+def descend(call: Call, scratch: Memory, bundle: int, packets: int, root: int, root_index: int) -> None:
+    """Replace each ray's entry at the root by entries further down."""
+    put_beams(scratch, room.LOCAL_BEAMS, bundle, call.min_distance, call.max_distance)
+    end = bundle + packets * room.PACKET_WORDS
+    packet = int(bundle)
+    while packet < end:
+        for rank in range(room.KEPT_ENTRIES + 2):
+            put_lanes(scratch, packet + room.ENTRIES + PACKET * rank, lanes(layout.HUGE))
+        packet += room.PACKET_WORDS
+    lines = call.surfaces
+    top = int(push_touched(scratch, room.LOCAL_BEAMS, (1 << packets) - 1, lines, line_start(root), room.SURFACE_STACK))
+    while top > room.SURFACE_STACK:
+        top -= 2
+        slot = word(scratch, top)
+        touching = word(scratch, top + 1)
+        link = word(lines, slot + layout.NODE_LINKS)
+        box = box_in_slot(lines, slot)
+        if (link & layout.TAG_MASK) == layout.NODE and word(scratch, room.ENTRY_COUNT) < room.MAX_ENTRIES - room.STACK:
+            prefetch(lines, line_start(link), layout.NODE_LINES)
+            inside = narrow(scratch, bundle, touching, box)
+            touching = inside.packets
+            if inside.rays >= NODE_COST + PACKET_COST * count(touching):
+                top = push_touched(scratch, room.LOCAL_BEAMS, touching, lines, line_start(link), top)
+                continue
+        if touching != 0 and link != layout.EMPTY:
+            note_entries(scratch, bundle, touching, box, new_entry(scratch, link))
+    packet = int(bundle + room.ENTRIES + PACKET * room.KEPT_ENTRIES)
+    while packet < end:
+        put_lanes(scratch, packet, with_bits(load_lanes(scratch, packet), INDEX_BITS, root_index))
+        packet += room.PACKET_WORDS
+
+
+@wp.func
+def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, record: int, key: float) -> None:
+    """Queue these packets' rays for a geom's surface, in its frame. `key` is what BEST_RECORD will hold."""
+    geom = float(word(records, record + layout.GEOM_ID))
+    root = word(records, record + layout.GEOM_ROOT)
+    half = load_vec3(records, record + layout.GEOM_HALF, 1)
+    padding = layout.PADDING * wp.max(wp.abs(load_vec3(records, record + layout.GEOM_CENTRE, 1)) + half)
+    padded = Triple(lanes(half[0] + padding), lanes(half[1] + padding), lanes(half[2] + padding))
+    box = Box(triple_of(records, record + layout.GEOM_CENTRE, 1), padded)
+    root_index = new_entry(scratch, root)
+    bundle = room.QUEUED + word(scratch, room.PACKETS_QUEUED) * room.PACKET_WORDS
+    kept = int(0)
+    rays = int(0)
+    left = int(packets)
+    while left != 0:
+        world = room.PACKETS + first(left) * room.PACKET_WORDS
+        local = bundle + kept * room.PACKET_WORDS
+        origin = unrotate(from_geom_position(scratch, world, records, record), records, record + layout.GEOM_ROTATION)
+        direction = unrotate(load_fields(scratch, world + room.DIRECTION), records, record + layout.GEOM_ROTATION)
+        put_fields(scratch, local + room.ORIGIN, origin)
+        put_fields(scratch, local + room.DIRECTION, direction)
+        put_slopes(scratch, local, origin, direction)
+        put_lanes(scratch, local + room.NEAR, near_for_geom(call, scratch, world, geom))
+        put_lanes(scratch, local + room.RAY, load_lanes(scratch, world + room.RAY))
+        span = rays_in_box(scratch, local, box)
+        put_lanes(scratch, local + room.ENTRIES, entry_of(span, root_index))
+        put_lanes(scratch, local + room.ENTRIES + PACKET, lanes(layout.HUGE))
+        kept -= -span.mask >> 31
+        rays += count(span.mask)
+        left &= left - 1
+    if rays >= START_COST + PACKET_COST * kept:
+        descend(call, scratch, bundle, kept, root, root_index)
+    put_word(scratch, room.PACKETS_QUEUED, word(scratch, room.PACKETS_QUEUED) + kept)
+    while kept > 0:
+        enqueue(scratch, bundle, geom, key)
+        bundle += room.PACKET_WORDS
+        kept -= 1
+    if queue_is_full(scratch):
+        drain(call.surfaces, scratch, call.cull_backfaces)

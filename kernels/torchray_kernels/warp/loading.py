@@ -1,0 +1,136 @@
+"""Reads the caller's rays into packets in the world frame."""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp import room
+from torchray_kernels.warp.boxes import put_slopes
+from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.lanes import (
+    PACKET,
+    Lanes,
+    absolute,
+    at_most,
+    int_bits,
+    lane_numbers,
+    lanes,
+    least,
+    less,
+    maximum,
+    minimum,
+    root,
+    select,
+    struct,
+)
+from torchray_kernels.warp.memory import Memory, gather, load_axis, load_strided, present, put_lanes
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
+from torchray_kernels.warp.poses import Pose
+from torchray_kernels.warp.rays import Triple, dot, put_fields, rotate, scale, shift, triple_of
+
+EVERY_LANE = (1 << PACKET) - 1
+# A direction whose square is this near to 1 is as long as float32 could make it.
+UNIT_ERROR = 4.0 * layout.ROUNDING
+
+
+@struct
+class Chunk:
+    """One task: consecutive rays of one frame of one environment."""
+
+    env: int
+    start: int
+    rays: int
+    frame: Pose
+    sorted: bool
+
+
+@struct
+class Loaded:
+    origin: Triple
+    direction: Triple
+    good: int  # the rays that are numbers
+
+
+@wp.func
+def load_values(memory: Memory, scratch: Memory, chunk: Chunk, at: int, axis: int, sorted: bool) -> Lanes:
+    start = chunk.env * memory.env_stride + chunk.start * memory.item_stride + axis * memory.axis_stride
+    if sorted:
+        return gather(memory, start, memory.item_stride, scratch, room.SOURCES + at)
+    return load_strided(memory, start + at * memory.item_stride, memory.item_stride, wp.min(PACKET, chunk.rays - at))
+
+
+@wp.func
+def load_triple(memory: Memory, scratch: Memory, chunk: Chunk, at: int, sorted: bool) -> Triple:
+    start = chunk.env * memory.env_stride + (chunk.start + at) * memory.item_stride
+    if memory.item_stride == 0:
+        return triple_of(memory, start, memory.axis_stride)
+    if not sorted and chunk.rays - at >= PACKET and memory.item_stride == 3 and memory.axis_stride == 1:
+        return Triple(load_axis(memory, start, 0), load_axis(memory, start, 1), load_axis(memory, start, 2))
+    return Triple(
+        load_values(memory, scratch, chunk, at, 0, sorted),
+        load_values(memory, scratch, chunk, at, 1, sorted),
+        load_values(memory, scratch, chunk, at, 2, sorted),
+    )
+
+
+@wp.func
+def size_of(a: Triple) -> Lanes:
+    return absolute(a.x) + absolute(a.y) + absolute(a.z)
+
+
+@wp.func
+def unit(a: Triple, kept: int) -> Triple:
+    # An exact rescaling keeps the square of any finite length in range.
+    size = size_of(a)
+    extreme = select(less(size, 1.0e-12), lanes(layout.RESCALE), 1.0)
+    b = scale(a, select(less(1.0e12, size), 1.0 / layout.RESCALE, extreme))
+    length = select(kept, 1.0, root(dot(b, b)))
+    return Triple(b.x / length, b.y / length, b.z / length)
+
+
+@wp.func
+def load_rays(call: Call, scratch: Memory, chunk: Chunk, at: int, sorted: bool) -> Loaded:
+    origin = load_triple(call.origins, scratch, chunk, at, sorted)
+    direction = load_triple(call.directions, scratch, chunk, at, sorted)
+    good = at_most(absolute(dot(direction, direction) - 1.0), UNIT_ERROR)
+    if good != EVERY_LANE:
+        direction = unit(direction, good)
+        good = less(size_of(direction), 2.0)
+    if present(call.frame_pos):
+        origin = shift(rotate(chunk.frame.rotation, origin), chunk.frame.position)
+        direction = rotate(chunk.frame.rotation, direction)
+    good &= at_most(size_of(origin), layout.MAX_LENGTH)
+    return Loaded(origin, direction, wp.where(chunk.frame.valid, good, 0))
+
+
+@wp.func
+def among(mask: int, a: Lanes) -> Lanes:
+    return select(mask, a, least(select(mask, a, layout.MAX_LENGTH)))
+
+
+@wp.func
+def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
+    """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything."""
+    ray = load_rays(call, scratch, chunk, at, chunk.sorted)
+    origin = ray.origin
+    direction = ray.direction
+    if ray.good != EVERY_LANE:
+        # Bad rays hide among the others, so that they do not widen the beam.
+        origin = Triple(among(ray.good, origin.x), among(ray.good, origin.y), among(ray.good, origin.z))
+        direction = Triple(among(ray.good, direction.x), among(ray.good, direction.y), among(ray.good, direction.z))
+    near = lanes(call.min_distance)
+    far = lanes(call.max_distance)
+    if present(call.near):
+        near = maximum(near, load_values(call.near, scratch, chunk, at, 0, chunk.sorted))
+    if present(call.far):
+        far = minimum(far, load_values(call.far, scratch, chunk, at, 0, chunk.sorted))
+    if present(call.passed):
+        put_lanes(scratch, packet + room.PASSED, load_values(call.passed, scratch, chunk, at, 0, chunk.sorted))
+    mask = ray.good & at_most(near, far) & less(lane_numbers(), float(chunk.rays - at))
+    put_fields(scratch, packet + room.ORIGIN, origin)
+    put_fields(scratch, packet + room.DIRECTION, direction)
+    put_slopes(scratch, packet, origin, direction)
+    put_lanes(scratch, packet + room.NEAR, select(mask, near, layout.HUGE))
+    put_lanes(scratch, packet + room.RAY, int_bits(lane_numbers() + float(at)))
+    put_lanes(scratch, room.BEST_DISTANCE + at, select(mask, far, 0.0))
+    put_lanes(scratch, room.BEST_GEOM + at, lanes(room.NO_GEOM))
+    return mask

@@ -1,0 +1,88 @@
+"""Where everything lies in one thread's working memory, in words."""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.lanes import PACKET
+
+MAX_CHUNK = 8192
+BUNDLE = PACKET * PACKET
+# The queue is walked once it has this many rays or packets: enough to hide latency, and few enough to stay in cache.
+QUEUE_RAYS = 128
+QUEUE_PACKETS = 32
+# Each level leaves up to seven slots waiting, and a push writes eight words.
+STACK = (layout.WIDTH - 1) * layout.MAX_DEPTH + 2 * layout.WIDTH
+# A ray keeps this many of the places where it enters a surface's tree. In place of any more, it gets the root.
+KEPT_ENTRIES = 6
+MAX_ENTRIES = 1024
+# Unordered rays are sorted by their cell in a square map of directions, this many cells wide.
+CELLS = 64
+
+# A packet has a line per field, so a ray's fields lie at these offsets from its lane. `RAY` is its place in the chunk.
+ORIGIN, DIRECTION, STEP, OFFSET = (3 * PACKET * field for field in range(4))
+NEAR, RAY, PASSED, ORDER, FLIP, GEOM, RECORD, LINK, TOP, BOTTOM, NEXT_ENTRY, ENTRIES = (
+    PACKET * field for field in range(12, 24)
+)
+# A queued ray has its own axes for the triangle test, with z along its longest.
+SHEAR, AXES = DIRECTION, PASSED
+PACKET_WORDS = ENTRIES + (KEPT_ENTRIES + 2) * PACKET
+
+_size = 0
+
+
+def _reserve(words: int) -> int:
+    global _size
+    start, _size = _size, _size + -(-words // layout.LINE) * layout.LINE
+    return start
+
+
+# Constant tables: for each mask the set slots as digits, `layout.PATCH_AS_BLOCK`, and the cells along a Hilbert curve.
+SET_SLOTS = _reserve(256)
+PATCH_AS_BLOCK = _reserve(9 * layout.WIDTH)
+CURVE = _reserve(CELLS * CELLS)
+# Per ray of the chunk. The extra line keeps the rows out of each other's cache sets.
+ROW = MAX_CHUNK + layout.LINE
+BEST_DISTANCE = _reserve(ROW)
+BEST_GEOM = _reserve(ROW)  # its id as a float, NO_GEOM while there is none
+BEST_RECORD = _reserve(ROW)  # as a float: a row of the geom table, or minus one minus the placed geom
+BEST_TRIANGLE = _reserve(ROW)  # the leaf's link, shifted, and the slot in the low three bits
+NO_GEOM = 2.0**30
+# Sorting: the rays in each cell, the given ray at each place, and each given ray's place.
+CELL_COUNTS = _reserve(CELLS * CELLS)
+SOURCES, PLACES = _reserve(ROW), _reserve(ROW)
+# A bundle in the world, and a bundle's walk of a surface.
+PACKETS = _reserve(PACKET * PACKET_WORDS)
+BEAM_WORDS = 16 * PACKET
+WORLD_BEAMS, LOCAL_BEAMS = _reserve(BEAM_WORDS), _reserve(BEAM_WORDS)
+SURFACE_STACK = _reserve(2 * STACK)
+PLANES = _reserve(7 * layout.WIDTH)
+DESCRIBED = _reserve(6 * PACKET)
+# The queue: its counts, its packets, the links that their entries name, three lists of rays, and a stack per ray.
+PACKETS_QUEUED, RAYS_QUEUED, ENTRY_COUNT, ENTRIES_WAITING, NODES_WAITING, LEAVES_WAITING = (
+    _reserve(1) for _ in range(6)
+)
+QUEUED = _reserve((QUEUE_PACKETS + PACKET) * PACKET_WORDS)
+ENTRY_LINKS = _reserve(MAX_ENTRIES)
+AT_ENTRIES, AT_NODES, AT_LEAVES = (_reserve(QUEUE_RAYS + BUNDLE + PACKET) for _ in range(3))
+NOTE_WORDS = 4 * layout.WIDTH
+NOTES = _reserve((QUEUE_RAYS + BUNDLE) * NOTE_WORDS)
+STACK_STRIDE = 2 * STACK + layout.LINE
+STACKS = _reserve((QUEUE_RAYS + BUNDLE) * STACK_STRIDE)
+GEOM_STACK = _reserve(2 * STACK)
+# The rest grows with the moving geoms: their records, then their nodes.
+PLACED = _size
+
+
+def scratch_words(moving_geoms: int) -> int:
+    return PLACED + -(-moving_geoms // layout.WIDTH) * (layout.WIDTH * layout.GEOM_WORDS + layout.NODE_WORDS)
+
+
+@wp.func
+def placed_nodes(call: Call) -> int:
+    return (call.moving.size + layout.WIDTH - 1) >> 3
+
+
+@wp.func
+def placed_tree_start(call: Call) -> int:
+    return PLACED + placed_nodes(call) * layout.WIDTH * layout.GEOM_WORDS
