@@ -15,6 +15,8 @@ from torchray.errors import TorchrayError
 from torchray.module import pin_address
 from torchray.scene.scene import Scene, require_scene
 
+__all__ = ["TensorBackend"]
+
 # A pose, or a pose and its velocities.
 WIDTHS = (7, 13)
 _COLUMNS = {"wxyz": [0, 1, 2, 3, 4, 5, 6], "xyzw": [0, 1, 2, 6, 3, 4, 5]}
@@ -39,13 +41,12 @@ class TensorBackend(Backend):
     ) -> None:
         description = require_scene(scene)._description
         columns = _COLUMNS[checks.choice("quat_order", quat_order, _COLUMNS)]
-        if isinstance(bodies, str) or not bodies or not all(isinstance(name, str) for name in bodies):
-            raise TorchrayError(f"bodies must list the names of one environment's rows; got {bodies!r:.200}")
-        self._source, self._bodies = source, len(bodies)
+        names = row_names(bodies)
+        self._source, self._bodies = source, len(names)
         first = self._batched(None)
         super().__init__(scene, num_envs=len(first), device=first.device)
         rows = [
-            0 if static else _row_of(body, name, list(bodies))
+            0 if static else _row_of(body, name, names)
             for body, (name, static) in enumerate(zip(scene.body_names, description.body_static, strict=True))
         ]
         static = np.flatnonzero(description.body_static)
@@ -90,11 +91,23 @@ class TensorBackend(Backend):
 
     @torch.no_grad()
     def poses(self, *modules: Module) -> TensorDict:
-        poses = self._batched(self.num_envs).index_select(1, self._rows).index_select(2, self._columns)
+        tensor = self._batched(self.num_envs)
+        if tensor.device != self.device:
+            raise TorchrayError(f"source was on {self.device} and is now on {tensor.device}; make a new backend")
+        poses = tensor.index_select(1, self._rows).index_select(2, self._columns)
         if self._origins is not None:
             poses[..., :3] -= self._origins
         self._poses.copy_(poses).index_copy_(1, self._static, self._rest)
         return self._state(self._pos, self._quat)
+
+
+def row_names(bodies: Any) -> list[str]:
+    names = bodies.tolist() if isinstance(bodies, np.ndarray) else bodies
+    # A set or a dict would give its names in an order that is not the rows'.
+    listed = isinstance(names, Sequence) and not isinstance(names, str)
+    if not listed or not names or not all(isinstance(name, str) for name in names):
+        raise TorchrayError(f"bodies must list the names of one environment's rows, in order; got {bodies!r:.200}")
+    return list(names)
 
 
 def _row_of(body: int, name: str, bodies: list[str]) -> int:

@@ -1,0 +1,58 @@
+"""Newton, whose `body_q` is flat and xyzw, has no world body, and lives in two states that swap."""
+
+import mujoco
+import newton
+import numpy as np
+import warp as wp
+
+import torchray
+from torchray.backends import conformance
+
+NO_SIZES = "pose tensors carry no sizes; change them with `scene.set_geom`"
+
+
+def replicated(xml, origins):
+    """A model with a world at each origin, and the names of one world's bodies."""
+    one, many = newton.ModelBuilder(), newton.ModelBuilder()
+    one.add_mjcf(xml)
+    for origin in origins:
+        many.add_world(one, xform=wp.transform(wp.vec3(*origin), wp.quat_identity()))
+    return many.finalize(device="cpu"), [label.rpartition("/")[2] for label in one.body_label]
+
+
+class Engine(conformance.Simulator):
+    def __init__(self, num_envs, *, origins=None):
+        self.origins = np.zeros((num_envs, 3)) if origins is None else origins
+        self.model, self.names = replicated(conformance.WORLD, self.origins)
+        self.state, self.spare = self.model.state(), self.model.state()
+        self.solver, self.collisions = newton.solvers.SolverXPBD(self.model), newton.CollisionPipeline(self.model)
+        self.contacts = self.collisions.contacts()
+        self.backend = torchray.backends.create(
+            "tensors",
+            scene=torchray.Scene.from_mujoco(mujoco.MjModel.from_xml_string(conformance.WORLD)),
+            source=lambda: wp.to_torch(self.state.body_q),
+            bodies=self.names,
+            quat_order="xyzw",
+            origins=origins,
+        )
+
+    def step(self):
+        self.state.clear_forces()
+        self.collisions.collide(self.state, self.contacts)
+        self.solver.step(self.state, self.spare, None, self.contacts, conformance.TIMESTEP)
+        self.state, self.spare = self.spare, self.state
+
+    def row(self, env, body):
+        return env * len(self.names) + self.names.index(body)
+
+    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+        row = self.row(env, body)
+        self.state.body_q.numpy()[row] = np.r_[self.origins[env] + pos, 0, 0, np.sin(yaw / 2), np.cos(yaw / 2)]
+        self.state.body_qd.numpy()[row] = np.r_[0, 0, 0, 0, 0, spin]
+
+    def height(self, env, body):
+        # This solver's coordinates are the bodies' poses.
+        return self.state.body_q.numpy()[self.row(env, body), 2] - self.origins[env, 2]
+
+    def resize(self, env, geom, size):
+        raise NotImplementedError(NO_SIZES)

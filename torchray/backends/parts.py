@@ -1,0 +1,69 @@
+"""A scene from an engine's bodies and geoms, listed one by one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchray.checks import Array
+from torchray.scene import HeightField, Mesh, Scene
+from torchray.scene.description import Attachment, Description
+from torchray.scene.encoding import Encoding
+from torchray.scene.selection import Names
+
+IDENTITY = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
+
+
+class Body(NamedTuple):
+    name: str
+    parent: int
+    static: bool
+    pose: Any  # position and wxyz, in the world
+
+
+class Shape(NamedTuple):
+    kind: str  # or words for what cannot be cast
+    size: tuple[float, ...] = (0.0, 0.0, 0.0)
+    surface: Mesh | HeightField | None = None
+
+
+class Geom(NamedTuple):
+    name: str
+    body: int
+    pose: Any  # position and wxyz, in the body
+    shape: Shape
+    group: int = 0
+    visible: bool = True
+
+
+def assemble(
+    bodies: Sequence[Body], geoms: Sequence[Geom], *, envs: int, variable: Names, sites: dict[str, Attachment]
+) -> Scene:
+    """`bodies` start with the world, and list parents before their children."""
+    body_pose, geom_pose = (np.array([part.pose for part in parts], float).reshape(-1, 7) for parts in (bodies, geoms))
+    surfaces = tuple(geom.shape.surface for geom in geoms)
+    description = Description(
+        kind=tuple(geom.shape.kind for geom in geoms),
+        size=np.array([geom.shape.size for geom in geoms], float).reshape(-1, 3),
+        pos=geom_pose[:, :3],
+        quat=geom_pose[:, 3:],
+        body=np.array([geom.body for geom in geoms], int),
+        group=np.array([geom.group for geom in geoms], int),
+        surface=surfaces,
+        geom_names=tuple(geom.name for geom in geoms),
+        body_names=tuple(body.name for body in bodies),
+        body_parent=np.array([body.parent for body in bodies], int),
+        body_static=np.array([body.static for body in bodies], bool),
+        body_pos=body_pose[:, :3],
+        body_quat=body_pose[:, 3:],
+        meshes=tuple(dict.fromkeys(surface for surface in surfaces if isinstance(surface, Mesh))),
+        sites=sites,
+    )
+    scene = Scene(Encoding(description), np.array([geom.visible for geom in geoms], bool))
+    varied = scene.with_variables(num_envs=envs, geoms=variable)
+    return varied if varied._variables and varied._variables.geoms else scene
+
+
+def transformed(vertices: Array, faces: Array, linear: Array, offset: Any = 0.0) -> tuple[Array, Array]:
+    """A mirror would turn the triangles inside out, so it reverses them too."""
+    return vertices @ linear.T + offset, faces[:, ::-1] if np.linalg.det(linear) < 0 else faces
