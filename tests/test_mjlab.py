@@ -1,0 +1,261 @@
+"""Inside real mjlab environments, against mjlab's own sensors and against mj_ray."""
+
+import copy
+from dataclasses import replace
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+import torchray
+from tests.helpers import close, mj_rays
+from torchray import TorchrayError, UnsupportedError, nn, patterns
+
+pytest.importorskip("mjlab", reason="mjlab is not installed")
+
+import mujoco_warp
+from mjlab.entity import EntityCfg
+from mjlab.envs import ManagerBasedRlEnv, ManagerBasedRlEnvCfg, mdp
+from mjlab.managers import (
+    EventTermCfg,
+    MetricsTermCfg,
+    ObservationGroupCfg,
+    ObservationTermCfg,
+    RewardTermCfg,
+    SceneEntityCfg,
+    TerminationTermCfg,
+)
+from mjlab.scene import SceneCfg
+from mjlab.sensor import GridPatternCfg, ObjRef, RayCastSensorCfg
+from mjlab.tasks.registry import load_env_cfg
+
+from torchray.integrations.mjlab import TorchraySensorCfg, observation, replace_ray_sensors
+
+# Float32 positions, tens of metres from the origin.
+TOLERANCE = 1e-4
+
+
+def height_scan(scene, num_envs):
+    grid = patterns.grid(size=(1.6, 1.0), resolution=0.1)
+    return torchray.HeightScan(scene.select(groups=[0]), torchray.Mount("robot/trunk"), grid, max_distance=5)
+
+
+def go1(replaced):
+    """The task as it ships, but for fewer and steeper rows of terrain, no noise, and starts off the flat centres."""
+    cfg = load_env_cfg("Mjlab-Velocity-Rough-Unitree-Go1")
+    cfg.seed, cfg.scene.num_envs, cfg.scene.terrain.terrain_generator.num_rows = 0, 7, 2
+    cfg.scene.terrain.terrain_generator.seed = 0
+    cfg.scene.terrain.terrain_generator.difficulty_range = (0.7, 1.0)
+    cfg.events["reset_base"].params["pose_range"].update(x=(1.0, 1.6), y=(-1.0, 1.0))
+    cfg.observations["actor"].enable_corruption = False
+    if replaced:
+        replace_ray_sensors(cfg)
+        cfg.scene.sensors += (TorchraySensorCfg("scan", height_scan),)
+        term = ObservationTermCfg(func=observation, params={"sensor_name": "scan"})
+        cfg.observations["ours"] = ObservationGroupCfg({"scan": term})
+    return ManagerBasedRlEnv(cfg, "cpu")
+
+
+def go1_rollout(env):
+    """Steps, time-outs, and a reset of one by hand."""
+    actions, frames = torch.randn(8, 7, 12, generator=torch.Generator().manual_seed(0)), []
+
+    def record(observations, *others):
+        scan = mdp.height_scan(env, "terrain_scan")
+        frames.append(copy.deepcopy({**observations, "scan": scan, "others": others[:3]}))
+
+    record(env.reset(seed=1)[0])
+    env.episode_length_buf[[1, 4]] = env.max_episode_length - 3
+    for step, action in enumerate(actions):
+        record(*env.step(action))
+        if step == 4:
+            record(env.reset(env_ids=torch.tensor([2]))[0])
+    return frames
+
+
+def test_the_go1_task_is_unchanged_and_mjlab_refits_no_tree(monkeypatch):
+    refits, refit = [], mujoco_warp.refit_bvh
+    monkeypatch.setattr(mujoco_warp, "refit_bvh", lambda *arguments: refits.append(1) or refit(*arguments))
+    expected = go1_rollout(go1(replaced=False))
+    assert len(refits) == len(expected)
+    env = go1(replaced=True)
+    actual = go1_rollout(env)
+    assert len(refits) == len(expected)
+    assert env.scene.sensor_context is None
+
+    for ours, theirs in zip(actual, expected, strict=True):
+        for group in ("actor", "critic", "scan"):
+            close(ours[group], theirs[group], TOLERANCE)
+        # A ray that starts under a height field is a miss to mjlab, and meets the field's base in a HeightScan.
+        seen = theirs["scan"] < 5
+        assert seen.float().mean() > 0.9
+        close(ours["ours"][seen], theirs["scan"][seen], TOLERANCE)
+        torch.testing.assert_close(ours["others"], theirs["others"], rtol=0, atol=1e-5)
+    assert any(frame["others"][2].any() for frame in expected if frame["others"]), "no episode timed out"
+    assert (expected[-1]["scan"].std(1) > 0.005).sum() >= 4
+
+
+ENVS, FRAMES, REACH = 3, 3, 6.0
+LENS = torchray.Pinhole.from_fov(width=8, height=6, horizontal_deg=90, vertical_deg=60)
+ROBOT = """<mujoco><worldbody><body name="base"><freejoint/>
+  <geom name="shell" size="0.1"/><site name="eye" pos="0.03 0 0.02"/>
+  <body name="arm"><geom name="paddle" type="box" size="0.1 0.2 0.2" pos="1 0.3 0"/>
+    <site name="tip" pos="1 0.3 0"/></body>
+</body></worldbody></mujoco>"""
+
+
+def furnish(spec):
+    world, kinds = spec.worldbody, mujoco.mjtGeom
+    spec.add_hfield(
+        name="hill", nrow=3, ncol=3, size=(1, 1, 3, 0.1), userdata=[0, 0.2, 0.1, 0.3, 1, 0.4, 0.1, 0.5, 0.2]
+    )
+    spec.add_mesh(name="tent", uservert=[-1, -1, 0, 1, -1, 0, 0, 1, 0, 0, 0, 3])
+    world.add_geom(name="floor", type=kinds.mjGEOM_PLANE, size=(0, 0, 1))
+    untouchable = {"contype": 0, "conaffinity": 0}
+    world.add_geom(name="wall", type=kinds.mjGEOM_BOX, size=(0.5, 1, 3), pos=(3, -0.5, 3.1), **untouchable)
+    world.add_geom(type=kinds.mjGEOM_HFIELD, hfieldname="hill", pos=(-2, 2, 0.5), **untouchable)
+    world.add_geom(type=kinds.mjGEOM_MESH, meshname="tent", pos=(-2, -2, 0.5), **untouchable)
+
+
+def small_task(sensor, term, envs=ENVS):
+    """A tumbling body that is thrown anew every four steps."""
+    robot = EntityCfg(
+        spec_fn=lambda: mujoco.MjSpec.from_string(ROBOT), init_state=EntityCfg.InitialStateCfg(pos=(0, 0, 2))
+    )
+    ranges = {"pose_range": {"y": (-0.3, 0.3), "yaw": (-0.3, 0.3)}, "velocity_range": {"x": (1, 3), "pitch": (-1, 1)}}
+    return ManagerBasedRlEnvCfg(
+        seed=0,
+        decimation=4,
+        episode_length_s=0.031,
+        scene=SceneCfg(num_envs=envs, entities={"robot": robot}, sensors=(sensor,), spec_fn=furnish),
+        observations={name: ObservationGroupCfg({"rays": term}) for name in ("actor", "critic")},
+        events={"throw": EventTermCfg(func=mdp.reset_root_state_uniform, mode="reset", params=ranges)},
+        terminations={"time_out": TerminationTermCfg(func=mdp.time_out, time_out=True)},
+    )
+
+
+def camera(scene, num_envs):
+    seen = scene.select(exclude_bodies=["robot/base"])
+    return torchray.DepthCamera(seen, torchray.Mount.from_site("robot/eye"), LENS, max_distance=REACH)
+
+
+def stacked(scene, num_envs):
+    return torchray.Pipeline(camera(scene, num_envs), nn.History(FRAMES), num_envs=num_envs)
+
+
+def camera_task(make=stacked, envs=ENVS, variable_geoms=None, **params):
+    term = ObservationTermCfg(func=observation, params={"sensor_name": "camera", "flatten": False, **params})
+    return small_task(TorchraySensorCfg("camera", make, variable_geoms), term, envs)
+
+
+def randomise_sizes(cfg):
+    params = {"ranges": (0.5, 1.5), "asset_cfg": SceneEntityCfg("robot", geom_names=("paddle",))}
+    cfg.events["resize"] = EventTermCfg(func=mdp.dr.geom_size, mode="reset", params=params)
+
+
+def depths(env):
+    """From the generalised coordinates, so that poses a substep old would show."""
+    a, b = np.meshgrid((np.arange(8) - 3.5) / 4, (np.arange(6) - 2.5) / 3 * np.tan(np.pi / 6))
+    rays, model, images = np.stack([np.ones_like(a), -a, -b], -1).reshape(-1, 3), copy.copy(env.sim.mj_model), []
+    for row in range(env.num_envs):
+        model.geom_size[:], model.geom_rbound[:] = env.sim.model.geom_size[row], env.sim.model.geom_rbound[row]
+        data = mujoco.MjData(model)
+        data.qpos[:] = env.sim.data.qpos[row]
+        mujoco.mj_forward(model, data)
+        eye, own = data.site("robot/eye"), model.body("robot/base").id
+        directions = rays @ eye.xmat.reshape(3, 3).T
+        distance, geoms, _ = mj_rays(model, data, eye.xpos, directions, max_distance=REACH, exclude=own)
+        assert {model.geom(name).id for name in ("robot/paddle", "wall")} <= set(geoms)
+        images.append(np.where(geoms < 0, REACH, distance / np.linalg.norm(rays, axis=1)).reshape(6, 8))
+    return np.array(images)
+
+
+def peek(env, env_ids=None):
+    return env.scene["camera"].data["depth"].mean((1, 2, 3))
+
+
+@pytest.mark.parametrize(("envs", "variable_geoms"), [(ENVS, None), (ENVS, ["robot/paddle"]), (1, None)])
+def test_a_depth_history_is_fresh_whoever_reads_first(envs, variable_geoms):
+    cfg = camera_task(envs=envs, variable_geoms=variable_geoms)
+    cfg.rewards["peek"] = RewardTermCfg(func=peek, weight=1.0)
+    cfg.metrics["peek"] = MetricsTermCfg(func=peek, per_substep=True)
+    cfg.events = {"peek before the new pose": EventTermCfg(func=peek, mode="reset"), **cfg.events}
+    randomise_sizes(cfg)
+    env = ManagerBasedRlEnv(cfg, "cpu")
+    observed, resets, sizes = env.reset()[0], 0, set()
+    env.episode_length_buf[0] = 2
+    history = np.repeat(depths(env)[:, None], FRAMES, 1)
+    for step in range(9):
+        close(observed["actor"], history, TOLERANCE)
+        assert torch.equal(observed["actor"], observed["critic"])
+        sizes.update(env.sim.model.geom_size[:, env.sim.mj_model.geom("robot/paddle").id, 0].tolist())
+        if step == 4:
+            observed, done = env.reset(env_ids=torch.tensor([envs - 1]))[0], np.arange(envs) == envs - 1
+        else:
+            observed, _, _, done, _ = env.step(torch.zeros(envs, 0))
+            history, done = np.concatenate([history[:, 1:], depths(env)[:, None]], 1), done.numpy()
+        history[done], resets = depths(env)[done, None], resets + done.sum()
+    assert resets >= 2 * envs
+    assert len(sizes) > 2 * envs
+
+
+def test_the_actor_and_the_critic_share_one_cast_of_a_compiled_pipeline():
+    def noisy(scene, num_envs):
+        pipeline = torchray.Pipeline(camera(scene, num_envs), nn.RangeNoise(0.1), num_envs=num_envs)
+        pipeline.compile(backend="eager", fullgraph=True)
+        return pipeline
+
+    env = ManagerBasedRlEnv(camera_task(noisy, flatten=True), "cpu")
+    env.reset()
+    with torch.inference_mode():
+        observed = env.step(torch.zeros(ENVS, 0))[0]
+    assert torch.equal(observed["actor"], observed["critic"])
+    assert 0.05 < (observed["actor"].numpy() - depths(env).reshape(ENVS, -1)).std() < 0.15
+
+
+def test_replaced_sensors_keep_mjlabs_rules_inside_things():
+    """Rays start inside a box, a mesh, a height field and their own bodies, from two frames."""
+    frames = tuple(ObjRef("site", name, "robot") for name in ("eye", "tip"))
+    pattern = GridPatternCfg(size=(7, 7), resolution=0.25)
+    sensor = RayCastSensorCfg("scan", frames, pattern, ray_alignment="yaw", max_distance=2.5)
+    results = []
+    for replaced in (False, True):
+        cfg = small_task(sensor, ObservationTermCfg(func=mdp.height_scan, params={"sensor_name": "scan"}))
+        randomise_sizes(cfg)
+        if replaced:
+            replace_ray_sensors(cfg)
+        env = ManagerBasedRlEnv(cfg, "cpu")
+        env.reset(seed=0)
+        env.step(torch.zeros(ENVS, 0))
+        results.append(vars(env.scene["scan"].data))
+    for name, expected in results[0].items():
+        close(results[1][name], expected, 1e-3 if name == "normals_w" else TOLERANCE)
+    assert (results[0]["normals_w"][..., 2] < 0).any()
+
+
+def test_mistakes_show_when_the_environment_is_built():
+    def unprefixed(scene, num_envs):
+        return torchray.DepthCamera(scene, torchray.Mount("base"), LENS, max_distance=REACH)
+
+    mistakes = {
+        "the nearest are 'robot/base'": camera_task(unprefixed),
+        "key must be one of": camera_task(key="range"),
+        "add it as a TorchraySensorCfg": camera_task(sensor_name="robot"),
+        "make must be a function": camera_task(make=nn.Flatten()),
+    }
+    for message, cfg in mistakes.items():
+        with pytest.raises(TorchrayError, match=message):
+            ManagerBasedRlEnv(cfg, "cpu")
+
+
+def test_only_mjlabs_own_ray_sensors_are_replaced():
+    class Custom(RayCastSensorCfg):
+        pass
+
+    cfg = camera_task()
+    with pytest.raises(TorchrayError, match="no RayCastSensorCfg"):
+        replace_ray_sensors(cfg)
+    cfg.scene = replace(cfg.scene, sensors=(Custom("scan", ObjRef("body", "base", "robot")),))
+    with pytest.raises(UnsupportedError, match="'scan' is a Custom"):
+        replace_ray_sensors(cfg)

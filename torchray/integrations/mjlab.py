@@ -1,0 +1,255 @@
+"""mjlab: any sensor or pipeline as one of its sensors, and its own ray sensors cast by torchray."""
+
+# ruff: noqa: E402
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchray import backends
+from torchray.backends import Backend
+from torchray.contract.protocols import Key
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.extras import optional
+from torchray.integrations.served import Make, make_pipeline, output_key, read
+from torchray.rows import Rows
+from torchray.runtime.pipeline import Pipeline
+from torchray.scene import Scene
+from torchray.scene.selection import Names
+from torchray.sensors.raycast import RayCast
+
+optional("mjlab")
+import warp as wp
+from mjlab.managers import EventTermCfg
+from mjlab.sensor import RayCastSensor, RayCastSensorCfg, Sensor, SensorCfg, TerrainHeightSensorCfg
+from mjlab.sensor.terrain_height_sensor import TerrainHeightSensor
+
+__all__ = ["TorchraySensor", "TorchraySensorCfg", "observation", "replace_ray_sensors"]
+
+_GEOM_FIELDS = {"geom_size", "geom_pos", "geom_quat", "geom_dataid"}
+_SOLIDS = ("sphere", "capsule", "ellipsoid", "cylinder", "box")
+_FACE = ("geom_id", "face_id")
+
+
+def _backend(mj_model: Any, model: Any, data: Any, variable_geoms: Names | None, env: Any) -> Backend:
+    """Call it no sooner than the first read: mjlab gives arrays a row per environment after `initialize`."""
+    # With one environment the arrays keep their shape, and only mjlab knows that they are randomised.
+    if variable_geoms is None and env is not None and env.sim.expanded_fields & _GEOM_FIELDS:
+        variable_geoms = range(mj_model.ngeom)
+    # Kinematics are left to mjlab, or a reward's read would change the poses that the next reward gets.
+    return backends.create(
+        "mujoco_warp",
+        mj_model=mj_model,
+        model=model.struct,
+        data=data.struct,
+        variable_geoms=variable_geoms,
+        kinematics=False,
+    )
+
+
+@dataclass
+class TorchraySensorCfg(SensorCfg):
+    """`make(scene, num_envs)` builds a sensor or a `Pipeline`. The scene has mjlab's names, such as "robot/trunk".
+
+    `variable_geoms` follow domain randomisation. By default all geoms do, if any geom's size or pose is randomised.
+    """
+
+    make: Make
+    variable_geoms: Names | None = None
+
+    def build(self) -> "TorchraySensor":
+        return TorchraySensor(self)
+
+
+class TorchraySensor(Sensor):
+    """`data` is a TensorDict of the sensor's outputs. Observe it with `observation`, which is never stale."""
+
+    def __init__(self, cfg: TorchraySensorCfg) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self._env: Any = None
+        self._pipeline: Pipeline | None = None
+        self._substeps, self._observed = 0, False
+
+    def edit_spec(self, scene_spec: Any, entities: Any) -> None:
+        pass
+
+    def initialize(self, mj_model: Any, model: Any, data: Any, device: str) -> None:
+        self._simulation = mj_model, model, data
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """Built at its first use."""
+        if self._pipeline is None:
+            backend = self._backend = _backend(*self._simulation, self.cfg.variable_geoms, self._env)
+            self._pipeline = make_pipeline(self.cfg.make, backend.scene, backend.num_envs, backend.device)
+        return self._pipeline
+
+    def update(self, dt: float) -> None:
+        super().update(dt)
+        self._substeps, self._observed = self._substeps + 1, False
+
+    def reset(self, env_ids: Rows = None) -> None:
+        super().reset(env_ids)
+        self._observed = False
+        if self._pipeline is not None:
+            self._pipeline.reset(env_ids)
+
+    def _compute_data(self) -> TensorDictBase:
+        pipeline, state = self.pipeline, self._backend.poses()
+        step = math.ceil(self._substeps / (1 if self._env is None else self._env.cfg.decimation))
+        return read(pipeline, step, body_pos=state["body_pos"], body_quat=state["body_quat"])
+
+    def _observe(self, env: Any) -> TensorDictBase:
+        """What rewards and events read came before mjlab's `forward`, so the first observation casts again."""
+        if not self._observed:
+            self._invalidate_cache()
+        self._env, self._observed = env, True
+        outputs: TensorDictBase = self.data
+        return outputs
+
+
+def observation(env: Any, sensor_name: str, key: Key | None = None, flatten: bool = True) -> Tensor:
+    """An observation term: one output of a `TorchraySensor`, by default its first, as float32."""
+    sensor = env.scene[sensor_name]
+    if not isinstance(sensor, TorchraySensor):
+        raise TorchrayError(f"{sensor_name!r} is a {type(sensor).__name__}; add it as a TorchraySensorCfg")
+    output: Tensor = sensor._observe(env)[output_key(sensor.pipeline, key)]
+    return (output.flatten(1) if flatten else output).float()
+
+
+def replace_ray_sensors(cfg: Any, *, variable_geoms: Names | None = None) -> None:
+    """Have torchray cast for every `RayCastSensorCfg` and `TerrainHeightSensorCfg` of an environment's configuration.
+
+    The sensors keep their types, data and timing, so the task's terms need no change. Call it after adding them all.
+    """
+    sensors = cfg.scene.sensors or ()
+    if not any(isinstance(sensor, RayCastSensorCfg) for sensor in sensors):
+        raise TorchrayError("the scene has no RayCastSensorCfg to replace; add a sensor with TorchraySensorCfg")
+    cfg.scene.sensors = tuple(map(_replaced, sensors))
+    cfg.events["torchray"] = EventTermCfg(mode="startup", func=_join_sense, params={"variable_geoms": variable_geoms})
+
+
+def _replaced(cfg: Any) -> Any:
+    if not isinstance(cfg, RayCastSensorCfg) or type(cfg) in _REPLACEMENTS.values():
+        return cfg
+    if type(cfg) not in _REPLACEMENTS:
+        raise UnsupportedError(
+            f"the sensor {cfg.name!r} is a {type(cfg).__name__}, which may cast in its own way; "
+            "add it after replace_ray_sensors"
+        )
+    return _REPLACEMENTS[type(cfg)](**{field.name: getattr(cfg, field.name) for field in fields(cfg)})
+
+
+def _join_sense(env: Any, env_ids: Any, variable_geoms: Names | None) -> None:
+    """`sim.sense` calls only the sensors that need mjlab's tree, and has no hook for others, so it is wrapped."""
+    sim, built_in = env.sim, env.sim.sense
+    backend = _backend(sim.mj_model, sim.model, sim.data, variable_geoms, env)
+    sensors = [sensor for sensor in env.scene.sensors.values() if isinstance(sensor, _RayCastSensor)]
+    for sensor in sensors:
+        sensor.bind(backend)
+
+    def sense() -> None:
+        built_in()
+        state = backend.poses()
+        for sensor in sensors:
+            sensor.sense(state)
+
+    sim.sense = sense
+
+
+class _Caster:
+    """Casts by MuJoCo Warp's rules, on which mjlab's sensors rely to tell that a foot is in the ground.
+
+    Primitives are hit from inside too and meshes are not, a height field is its top alone, and normals point outward.
+    """
+
+    def __init__(self, scene: Scene, max_distance: float, device: torch.device) -> None:
+        def caster(kinds: Sequence[str], *outputs: str, **options: Any) -> RayCast | None:
+            seen = scene.select(geoms=np.isin(scene.kind, kinds))
+            return RayCast(seen, outputs=outputs, **options).to(device) if seen.selected.any() else None
+
+        found, front = ("distance", "hit", "normal"), {"max_distance": max_distance, "cull_backfaces": True}
+        self.fronts = caster([kind for kind in scene.kind if kind != "hfield"], *found, **front)
+        self.insides = caster(_SOLIDS, *found, max_distance=max_distance)
+        self.fields = caster(["hfield"], *found, "point", *_FACE, **front)
+        self.covers = caster(["hfield"], *found, *_FACE, min_distance=1e-4, max_distance=1e3)
+
+    def __call__(self, state: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """Distances, with -1 for a miss, and normals."""
+        normal = torch.zeros_like(state["origins"])
+        nearest = torch.full_like(normal[..., 0], math.inf)
+        for distance, hit, outward in self._candidates(state):
+            nearer = hit & (distance < nearest)
+            nearest, normal = torch.where(nearer, distance, nearest), torch.where(nearer[..., None], outward, normal)
+        return nearest.nan_to_num(posinf=-1), normal
+
+    def _candidates(self, state: TensorDictBase) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        # What the second cast finds strictly nearer than the first is an inner face.
+        for cast, sign in ((self.fronts, 1), (self.insides, -1)):
+            if cast is not None:
+                hits = cast(state.copy())
+                yield hits["distance"], hits["hit"], sign * hits["normal"]
+        if self.fields is not None and self.covers is not None:
+            hits = self.fields(state.copy())
+            # A ray that starts under the ground meets the top of the base, which has the face id of the ground over it.
+            over = self.covers(state.copy().update({"origins": hits["point"], "directions": hits["normal"]}))
+            buried = (over["geom_id"] == hits["geom_id"]) & (over["face_id"] == hits["face_id"])
+            yield hits["distance"], (hits["face_id"] >= 0) & ~buried, hits["normal"]
+
+
+class _RayCastSensor(RayCastSensor):
+    """mjlab still makes the rays and the data; only the cast between them is ours."""
+
+    requires_sensor_context = False
+
+    def initialize(self, mj_model: Any, model: Any, data: Any, device: str) -> None:
+        super().initialize(mj_model, model, data, device)
+        # The base class refuses to give data without a context, and has no other use for it.
+        self.set_context(object())
+        self._results = wp.to_torch(self._ray_dist), wp.to_torch(self._ray_normal)
+
+    def bind(self, backend: Backend) -> None:
+        scene, per_frame = backend.scene.select(groups=self.cfg.include_geom_groups), self.num_rays_per_frame
+        parents = [body for _, _, body in self._frame_infos] if self.cfg.exclude_parent_body else []
+        # Each frame passes its own body alone. Most often none of those is seen, and one cast serves them all.
+        if not np.isin(scene.body[scene.selected], parents).any():
+            parts = [(slice(None), scene)]
+        else:
+            parts = [
+                (slice(frame * per_frame, (frame + 1) * per_frame), scene.select(exclude_bodies=[body]))
+                for frame, body in enumerate(parents)
+            ]
+        self._casters = [(rays, _Caster(seen, self.cfg.max_distance, backend.device)) for rays, seen in parts]
+
+    def sense(self, state: TensorDictBase) -> None:
+        self.prepare_rays()
+        for rays, caster in self._casters:
+            aimed = {"origins": self._cached_world_origins[:, rays], "directions": self._cached_world_rays[:, rays]}
+            for target, values in zip(self._results, caster(state.copy().update(aimed)), strict=True):
+                target[:, rays] = values
+        self.postprocess_rays()
+
+
+class _TerrainHeightSensor(_RayCastSensor, TerrainHeightSensor):
+    pass
+
+
+@dataclass
+class _RayCastSensorCfg(RayCastSensorCfg):
+    def build(self) -> _RayCastSensor:
+        return _RayCastSensor(self)
+
+
+@dataclass
+class _TerrainHeightSensorCfg(TerrainHeightSensorCfg):
+    def build(self) -> _TerrainHeightSensor:
+        return _TerrainHeightSensor(self)
+
+
+_REPLACEMENTS = {RayCastSensorCfg: _RayCastSensorCfg, TerrainHeightSensorCfg: _TerrainHeightSensorCfg}
