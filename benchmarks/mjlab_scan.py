@@ -48,7 +48,7 @@ def main() -> None:
 
     def scanned() -> torch.Tensor:
         replaced.scene["ours"].update(0.0)
-        return observation(replaced, "ours")
+        return observation(replaced, sensor_name="ours")
 
     steps = {
         "mjlab: terrain and feet": lambda: sensed(built_in),

@@ -80,7 +80,7 @@ def first_endings(policy: torch.nn.Module, env: RayObservations) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="each gives a run of either kind")
-    parser.add_argument("--iterations", type=int, default=150, help="of PPO")
+    parser.add_argument("--iterations", type=int, default=120, help="of PPO")
     parser.add_argument("--envs", type=int, default=256, help="to train in")
     parser.add_argument("--episodes", type=int, default=1000, help="to test each trained policy on")
     parser.add_argument("--threads", type=int, default=1, help="for physics, rays and learning")

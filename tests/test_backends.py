@@ -1,6 +1,7 @@
 """The registry, and pose sync from the host."""
 
 import copy
+import importlib
 import subprocess
 import sys
 
@@ -22,6 +23,11 @@ def stepped(model, envs=3):
         data.qvel[:], data.mocap_pos[:, 0] = 3, 2 - env
         mujoco.mj_step(model, data, 5)
     return datas
+
+
+def hide(package, monkeypatch):
+    for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
 
 
 def test_mujoco_gives_the_poses_of_this_step(device):
@@ -141,12 +147,31 @@ def test_another_package_joins_by_entry_point(tmp_path, monkeypatch):
     [
         ("mjbatch", ["batch"], "mjbatch", "pip install mjbatch-uni"),
         ("mujoco_warp", ["mj_model", "model", "data"], "mujoco_warp", "pip install mujoco-warp"),
+        ("motrix", ["model", "data"], "motrixsim", "pip install motrixsim"),
+        ("drake", ["plant", "context"], "pydrake", "pip install drake"),
     ],
 )
 def test_a_missing_simulator_gives_its_command(name, options, module, command, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
+    hide(module, monkeypatch)
     with pytest.raises(UnsupportedError, match=command):
         backends.create(name, **dict.fromkeys(options))
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("mjlab", "mjlab"),
+        ("unisim", "unisim-core"),
+        ("unilab", "unilab"),
+        ("rsl_rl", "rsl-rl-lib"),
+        ("torchrl", "torchrl"),
+    ],
+)
+def test_a_missing_framework_gives_its_command(name, package, monkeypatch):
+    hide(name, monkeypatch)
+    monkeypatch.delitem(sys.modules, f"torchray.integrations.{name}", raising=False)
+    with pytest.raises(UnsupportedError, match=f"pip install {package}$"):
+        importlib.import_module(f"torchray.integrations.{name}")
 
 
 def test_no_simulator_or_framework_is_imported_with_torchray():

@@ -113,7 +113,9 @@ def test_roles_choose_between_visual_and_collision_geometry():
     rig = Rig()
     rig.show("skin", drake.Sphere(1))
     friction = drake.CoulombFriction(1, 1)
-    rig.plant.RegisterCollisionGeometry(rig.plant.world_body(), drake.RigidTransform(), drake.Box(1, 1, 3), "b", friction)
+    rig.plant.RegisterCollisionGeometry(
+        rig.plant.world_body(), drake.RigidTransform(), drake.Box(1, 1, 3), "b", friction
+    )
     close(distances(rig.finish(), (0, 0, 5), DOWN), 4)
     close(distances(rig.backend(role="proximity"), (0, 0, 5), DOWN), 3.5)
 
@@ -181,7 +183,9 @@ def test_what_cannot_be_cast_is_refused_until_excluded(tmp_path):
     rig.show("collada", drake.Mesh(tmp_path / "part.dae"))
     source = rig.graph.RegisterSource("other")
     frame = rig.graph.RegisterFrame(source, drake.GeometryFrame("drone"))
-    drone = rig.graph.RegisterGeometry(source, frame, drake.GeometryInstance(drake.RigidTransform(), drake.Sphere(1), "drone"))
+    drone = rig.graph.RegisterGeometry(
+        source, frame, drake.GeometryInstance(drake.RigidTransform(), drake.Sphere(1), "drone")
+    )
     rig.graph.AssignRole(source, drone, drake.IllustrationProperties())
     backend = rig.finish(role="illustration")
     scene = backend.scene
@@ -194,7 +198,10 @@ def test_what_cannot_be_cast_is_refused_until_excluded(tmp_path):
 
 def test_a_deformable_body_is_refused():
     rig = Rig()
-    jelly, properties = drake.GeometryInstance(drake.RigidTransform(), drake.Sphere(1), "jelly"), drake.ProximityProperties()
+    jelly, properties = (
+        drake.GeometryInstance(drake.RigidTransform(), drake.Sphere(1), "jelly"),
+        drake.ProximityProperties(),
+    )
     drake.AddContactMaterial(friction=drake.CoulombFriction(1, 1), properties=properties)
     jelly.set_proximity_properties(properties)
     rig.plant.mutable_deformable_model().RegisterDeformableBody(jelly, drake.DeformableBodyConfig(), 2.0)

@@ -146,7 +146,7 @@ def stacked(scene, num_envs):
 
 def camera_task(make=stacked, envs=ENVS, variable_geoms=None, **params):
     term = ObservationTermCfg(func=observation, params={"sensor_name": "camera", "flatten": False, **params})
-    return small_task(TorchraySensorCfg("camera", make, variable_geoms), term, envs)
+    return small_task(TorchraySensorCfg("camera", make, variable_geoms=variable_geoms), term, envs)
 
 
 def randomise_sizes(cfg):

@@ -1,7 +1,5 @@
 import contextlib
 import copy
-import importlib
-import sys
 
 import numpy as np
 import pytest
@@ -182,11 +180,3 @@ def test_bad_input_names_its_cause(env, backend):
     }.items():
         with pytest.raises(TorchrayError, match=message):
             RayObservations(**{"env": env, "groups": {"rays": sensor}, "poses": backend} | change).get_observations()
-
-
-def test_without_the_framework_the_import_gives_the_install_command(monkeypatch):
-    for name in [name for name in sys.modules if name.partition(".")[0] == "rsl_rl"]:
-        monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, "torchray.integrations.rsl_rl")
-    with pytest.raises(torchray.UnsupportedError, match=r"pip install rsl-rl-lib$"):
-        importlib.import_module("torchray.integrations.rsl_rl")

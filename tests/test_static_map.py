@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import re
 import struct
+import sys
 
 import mujoco
 import numpy as np
@@ -15,7 +17,7 @@ from tests import zoo
 from tests.helpers import about, close, floats, mj_rays, model_of
 from tests.zoo import ELL_FACES, ELL_VERTICES
 from torchray import TorchrayError, UnsupportedError
-from torchray.backends import mesh_files
+from torchray.backends import files
 
 APPROXIMATE = ["raycast.native_geometry"]
 # The L-shaped prism with whole sides and caps. The caps start at a corner that does not see all of them.
@@ -29,7 +31,7 @@ def trimesh():
     return pytest.importorskip("trimesh", reason="trimesh is not installed")
 
 
-def load(source, **options):
+def load(source, /, **options):
     layout = {"source": torch.eye(7)[None, 3], "bodies": ["base"], "quat_order": "wxyz"}
     return torchray.backends.create("static_map", **{"map": source, "scale": 1, "up": "z"} | layout | options)
 
@@ -41,7 +43,9 @@ def saved(file, content):
 
 def distances(backend, origins, directions, **options):
     cast = torchray.RayCast(backend.scene, max_distance=20, allow_approximate=APPROXIMATE, **options)
-    rays = (ray.expand(backend.num_envs, -1, -1) for ray in torch.broadcast_tensors(floats(origins), floats(directions)))
+    rays = (
+        ray.expand(backend.num_envs, -1, -1) for ray in torch.broadcast_tensors(floats(origins), floats(directions))
+    )
     return cast(backend.poses().update(dict(zip(("origins", "directions"), rays, strict=True))))["distance"].numpy()
 
 
@@ -132,6 +136,7 @@ OTHERS = {
     "binary.STL": binary_stl(),
     "ascii.ply": ply(ELL_FACES),
     "BOM and CRLF.PLY": b"\xef\xbb\xbf" + ply(ELL_FACES).replace(b"\n", b"\r\n"),
+    "CR and blank lines.ply": b"\r" + ply(ELL_FACES).replace(b"\n", b"\r \r"),
     "polygons.ply": ply(POLYGONS),
     "binary.ply": ply(ELL_FACES, binary=True, comment="décor"),
 }
@@ -167,6 +172,13 @@ def test_gltf_nodes_nest_repeat_and_mirror(tmp_path, trimesh):
     ]
     file = saved(tmp_path / "map.gltf", "\ufeff" + json.dumps(gltf(tmp_path, nodes)))
     is_the_prism(load(file), ell('pos="0.5 -1 0" euler="0 0 30"', (0.5, 0.4, 0.3)) + ell('pos="0 0 -1"', (-1, 1, 1)))
+
+
+def test_a_gltf_node_with_a_camera_keeps_its_mesh_and_its_children(tmp_path, trimesh):
+    nodes = [{"camera": 0, "mesh": 0, "translation": [0, 0, -1], "children": [1]}, {"mesh": 0, "scale": [-1, 1, 1]}]
+    cameras = [{"type": "perspective", "perspective": {"aspectRatio": 1, "yfov": 1, "znear": 0.1}}]
+    file = saved(tmp_path / "map.gltf", json.dumps(gltf(tmp_path, nodes, cameras=cameras)))
+    is_the_prism(load(file), ell('pos="0 0 -1"') + ell('pos="0 0 -1"', (-1, 1, 1)))
 
 
 def test_scale_up_axis_and_placement_of_a_surveyed_map(tmp_path):
@@ -283,7 +295,10 @@ REFUSED = {
     "u.obj": (zoo.obj_text(U_SHAPE, [range(8)]), "concave face of 8 corners; export it with its faces triangulated"),
     "second solid cut.stl": (ascii_stl() + ascii_stl()[:400], "cut short"),
     "cut at a line.ply": (ply(ELL_FACES).rpartition(b"\n3 ")[0], "19 of its 20 face lines"),
+    "cut in a line.ply": (ply(POLYGONS).rpartition(b" ")[0], "last face has 3 of its 4 corners"),
+    "wide.obj": (OBJ.encode("utf-16"), "not UTF-8"),
     "mixed.ply": (ply(POLYGONS, binary=True), "export it triangulated"),
+    "four corners on average.ply": (ply([range(4), range(3), range(5)], binary=True), "export it triangulated"),
 }
 
 
@@ -300,6 +315,8 @@ def test_gltf_that_would_be_misread_or_fetched_is_refused(tmp_path, trimesh):
         ({"extensionsUsed": ["EXT_mesh_gpu_instancing"]}, "uses EXT_mesh_gpu_instancing"),
         ({"meshes": fans}, "uses triangle fans"),
         ({"nodes": [{"mesh": 0, "skin": 0}]}, "uses a skin"),
+        ({"accessors": [{"count": 12}] * 2}, "uses sparse or empty accessors"),
+        ({"nodes": [{"children": [1]}, {"children": [2]}, {"mesh": 0, "children": [1]}]}, "its own ancestor"),
         ({"uri": (tmp_path / "my décor.bin").as_uri()}, "nothing is fetched"),
         ({"uri": f"../{tmp_path.name}/my décor.bin"}, "not in its folder"),
         ({"uri": "lost.bin"}, "its buffer lost.bin does not exist"),
@@ -308,20 +325,62 @@ def test_gltf_that_would_be_misread_or_fetched_is_refused(tmp_path, trimesh):
             load(saved(tmp_path / "map.gltf", json.dumps(gltf(tmp_path, **changes))))
 
 
-@pytest.mark.parametrize("name", ["a.stl", "b.stl", "a.ply", "b.ply", "a.glb", "a.gltf", "h.npy", "16.png", "8.tif"])
-def test_empty_cut_and_corrupt_files_are_named(tmp_path, trimesh, name):
-    is_heights = name[-3:] in ("npy", "png", "tif")
-    meshes = {
+MESHES = ["a.stl", "b.stl", "a.ply", "b.ply", "a.glb", "a.gltf"]
+ROUNDS = 60
+HEIGHT_MAPS = ["h.npy", "16.png", "8.tif"]
+
+
+def sample(folder, name, trimesh):
+    if name not in (*MESHES, "a.obj"):
+        return height_map(folder, name)[0].read_bytes()
+    return {
+        "a.obj": OBJS["quads and concave polygons"].encode(),
         "a.stl": ascii_stl().encode(),
         "b.stl": binary_stl(),
-        "a.ply": ply(ELL_FACES),
+        "a.ply": ply(POLYGONS),
         "b.ply": ply(ELL_FACES, binary=True),
         "a.glb": trimesh.Trimesh(ELL_VERTICES, ELL_FACES).export(file_type="glb"),
-        "a.gltf": json.dumps(gltf(tmp_path)).encode(),
-    }
-    whole = height_map(tmp_path, name)[0].read_bytes() if is_heights else meshes[name]
+        "a.gltf": json.dumps(gltf(folder)).encode(),
+    }[name]
+
+
+def mutated(whole, random):
+    """A few bytes changed, a span lost or repeated, or a number replaced."""
+    start, numbers = random.integers(len(whole)), list(re.finditer(rb"\d+", whole))
+    end, kind = start + random.integers(1, 40), random.integers(4)
+    if kind == 0 and numbers:
+        number = numbers[random.integers(len(numbers))]
+        other = random.choice([b"0", b"1", b"-1", b"7", b"4000000000", b"1e39", b"nan"])
+        return whole[: number.start()] + other + whole[number.end() :]
+    if kind == 1:
+        return whole[:start] + whole[start:end] * random.choice([0, 2]) + whole[end:]
+    changed = np.frombuffer(whole, np.uint8).copy()
+    changed[random.integers(len(whole), size=kind + 1)] = random.integers(256, size=kind + 1)
+    return changed.tobytes()[: start if random.random() < 0.2 else None]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["a.obj", *MESHES, *HEIGHT_MAPS, "RGB.bmp", "8.jpg"])
+def test_a_mutated_file_gives_a_map_or_names_itself(tmp_path, trimesh, name):
+    whole, random, refusals = sample(tmp_path, name, trimesh), np.random.default_rng(0), []
+    options = {} if name in ("a.obj", *MESHES) else {"cell_size": 1}
+    for _ in range(ROUNDS):
+        try:
+            backend = load(saved(tmp_path / name, mutated(whole, random)), **options)
+        except TorchrayError as error:
+            refusals.append(str(error))
+        else:
+            assert np.isfinite(distances(backend, *zoo.rays(16))).all()
+    assert 0 < len(refusals) < ROUNDS
+    assert [message for message in refusals if name not in message] == []
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("name", [*MESHES, *HEIGHT_MAPS])
+def test_empty_cut_and_corrupt_files_are_named(tmp_path, trimesh, name):
+    whole, is_heights = sample(tmp_path, name, trimesh), name in HEIGHT_MAPS
     # The last bytes of a PNG are checksums, which hold no heights.
-    cuts = range(0, len(whole) - {"16.png": 24, "a.stl": 6, "a.ply": 3}.get(name, 0), 7)
+    cuts = range(0, len(whole) - {"16.png": 24, "a.stl": 6, "a.ply": 3}.get(name, 0), 1 + len(whole) // 60)
     for content in (np.random.default_rng(0).bytes(500), *(whole[:cut] for cut in cuts)):
         with pytest.raises(TorchrayError, match=f"cannot read .*{name}"):
             load(saved(tmp_path / name, content), cell_size=1 if is_heights else None)
@@ -338,16 +397,54 @@ def test_images_without_one_height_a_pixel_are_refused(tmp_path):
             load(tmp_path / f"{cause}.png", cell_size=1)
 
 
+def test_without_trimesh_the_error_gives_its_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trimesh", None)
+    with pytest.raises(UnsupportedError, match="pip install trimesh"):
+        load(saved(tmp_path / "map.stl", binary_stl()))
+
+
 def test_nothing_is_unpickled(tmp_path):
-    np.save(tmp_path / "objects.npy", HEIGHTS.astype(object))
-    for file in (tmp_path / "objects.npy", saved(tmp_path / "pickle.npy", pickle.dumps(HEIGHTS))):
+    class Telltale:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    np.save(tmp_path / "objects.npy", np.full((2, 2), Telltale()))
+    for file in (tmp_path / "objects.npy", saved(tmp_path / "pickle.npy", pickle.dumps(Telltale()))):
         with pytest.raises(TorchrayError, match=f"cannot read .*{file.name}"):
             load(file, cell_size=1)
+    assert not (tmp_path / "unpickled").exists()
 
 
 @pytest.mark.parametrize(("name", "cell_size"), [("big.obj", None), ("big.npy", 1)])
 def test_a_file_past_the_limit_is_refused(tmp_path, name, cell_size):
     with (tmp_path / name).open("wb") as sparse:
-        sparse.truncate(mesh_files.MAX_BYTES + 1)
-    with pytest.raises(TorchrayError, match=f"{name}: it has 2,147,483,649 bytes, and the limit is"):
+        sparse.truncate(files.LIMITS["bytes"] + 1)
+    with pytest.raises(TorchrayError, match=f"{name}: it has 536,870,913 bytes, and the limit is"):
         load(tmp_path / name, cell_size=cell_size)
+
+
+def test_small_files_that_stand_for_too_much_are_refused_from_their_headers(tmp_path, trimesh):
+    repeated = gltf(tmp_path, [{"mesh": 0}] * 11)
+    repeated["accessors"][1]["count"] = 3_000_000
+    saved(tmp_path / "repeated.gltf", json.dumps(repeated))
+    saved(tmp_path / "scan.ply", ply(ELL_FACES).replace(b"vertex 12", b"vertex 30000001"))
+    Image.new("1", (5000, 4001)).save(tmp_path / "flat.png")
+    np.lib.format.open_memmap(tmp_path / "flat.npy", "w+", np.uint8, (5000, 4001))
+    for name, count in {
+        "repeated.gltf": "11,000,000 triangles",
+        "scan.ply": "30,000,001 vertices",
+        "flat.png": "20,005,000 heights",
+        "flat.npy": "20,005,000 heights",
+    }.items():
+        with pytest.raises(TorchrayError, match=f"{name}: it has {count}, and the limit is"):
+            load(tmp_path / name, cell_size=1 if "flat" in name else None)
+
+
+@pytest.mark.parametrize("name", ["a.obj", *MESHES])
+def test_every_mesh_format_keeps_to_the_limit_on_triangles(tmp_path, trimesh, name, monkeypatch):
+    file = saved(tmp_path / name, sample(tmp_path, name, trimesh))
+    monkeypatch.setitem(files.LIMITS, "triangles", 20)
+    load(file)
+    monkeypatch.setitem(files.LIMITS, "triangles", 19)
+    with pytest.raises(TorchrayError, match="20 triangles, and the limit is 19"):
+        load(file)

@@ -166,9 +166,7 @@ def test_newtons_articulated_worlds_agree_with_mj_ray_while_two_states_swap(tmp_
     path = zoo.write(tmp_path)
     reference, (model, names) = mujoco.MjModel.from_xml_path(path), replicated(path, ORIGINS)
     states, scene = [model.state(), model.state()], torchray.Scene.from_mujoco(reference)
-    backend = backend_of(
-        scene, lambda: wp.to_torch(states[0].body_q), bodies=names, quat_order="xyzw", origins=ORIGINS
-    )
+    backend = backend_of(scene, lambda: wp.to_torch(states[0].body_q), bodies=names, quat_order="xyzw", origins=ORIGINS)
     for datas in (zoo.postures(reference, 6)[:3], zoo.postures(reference, 6)[3:]):
         joint_q = model.joint_q.numpy().reshape(3, -1).copy()
         for env, data in enumerate(datas):

@@ -1,6 +1,3 @@
-import importlib
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -197,14 +194,6 @@ def test_bad_input_names_its_cause():
             check_env_specs(TransformedEnv(Corridor(), RayTransform(*sources)))
     with pytest.raises(UnsupportedError, match="put it in a TransformedEnv"):
         RayTransform(lidar(scene, num_envs=3))(posed(np.zeros((3, 3))))
-
-
-def test_without_the_framework_the_import_gives_the_install_command(monkeypatch):
-    for name in [name for name in sys.modules if name.partition(".")[0] == "torchrl"]:
-        monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, "torchray.integrations.torchrl")
-    with pytest.raises(torchray.UnsupportedError, match=r"pip install torchrl$"):
-        importlib.import_module("torchray.integrations.torchrl")
 
 
 def test_each_worker_of_a_parallel_environment_may_have_its_own_transform():

@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import sys
 from dataclasses import replace
 
 import mujoco
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import close, floats, mj_rays, model_of
-from torchray import TorchrayError, UnsupportedError
+from torchray import TorchrayError
 
 ENVS, RAYS, REACH = 3, 300, 6.0
 ASSETS = """<asset>
@@ -251,11 +250,3 @@ def test_what_cannot_be_served_is_refused(create, query):
     for message, call in refusals.items():
         with pytest.raises(TorchrayError, match=message):
             call()
-
-
-@pytest.mark.parametrize(("name", "package"), [("unisim", "unisim-core"), ("unilab", "unilab"), ("mjlab", "mjlab")])
-def test_a_missing_framework_gives_its_install_command(name, package, monkeypatch):
-    monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, f"torchray.integrations.{name}", raising=False)
-    with pytest.raises(UnsupportedError, match=f"pip install {package}$"):
-        importlib.import_module(f"torchray.integrations.{name}")

@@ -13,7 +13,6 @@ from tests.helpers import CUBE_FACES, CUBE_VERTICES
 from tests.simulators import mujoco as plain
 from torchray.backends import conformance
 
-NO_SIZES = "pose tensors carry no sizes; change them with `scene.set_geom`"
 PROXIES = [
     {"body": "block", "shape": "box", "size": [conformance.BLOCK_HALF, 0.5, conformance.BLOCK_HALF]},
     {"body": "probe", "shape": "sphere", "size": conformance.RADIUS},
@@ -61,4 +60,4 @@ class Engine(plain.Engine):
         return super().height(env, body) - self.origins[env, 2]
 
     def resize(self, env, geom, size):
-        raise NotImplementedError(NO_SIZES)
+        raise NotImplementedError("a proxy has the size that it was declared with")

@@ -8,8 +8,6 @@ import warp as wp
 import torchray
 from torchray.backends import conformance
 
-NO_SIZES = "pose tensors carry no sizes; change them with `scene.set_geom`"
-
 
 def replicated(xml, origins):
     """A model with a world at each origin, and the names of one world's bodies."""
@@ -55,4 +53,4 @@ class Engine(conformance.Simulator):
         return self.state.body_q.numpy()[self.row(env, body), 2] - self.origins[env, 2]
 
     def resize(self, env, geom, size):
-        raise NotImplementedError(NO_SIZES)
+        raise NotImplementedError("pose tensors carry no sizes; change them with `scene.set_geom`")

@@ -17,7 +17,7 @@ from torchray.patterns import Beams
 from torchray.sensors.lidar import Lidar
 from torchray.sensors.mount import Mount
 
-__all__ = ["SCENARIOS", "TIMESTEP", "TOLERANCES", "WORLD", "Simulator", "check"]
+__all__ = ["SCENARIOS", "TIMESTEP", "WORLD", "Simulator", "check"]
 
 TIMESTEP, GRAVITY = 0.002, 9.81
 RADIUS, WALL, BLOCK_HALF, REACH = 0.1, 3.0, 0.25, 20.0

@@ -16,8 +16,6 @@ from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.scene.selection import Names
 
-__all__ = ["DrakeBackend"]
-
 _ROLES = {"perception": "kPerception", "illustration": "kIllustration", "proximity": "kProximity"}
 
 

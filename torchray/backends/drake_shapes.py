@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from torchray.backends import mesh_files
-from torchray.backends.mesh_files import Triangles
-from torchray.backends.parts import Shape, transformed
+from torchray.backends.files import reading
+from torchray.backends.parts import Shape
+from torchray.backends.triangles import Triangles, transformed, triangulate
 from torchray.errors import TorchrayError
 from torchray.extras import optional
 from torchray.scene import Mesh
@@ -57,7 +58,7 @@ def _hull(shape: Any) -> Triangles:
     vertices = np.array([hull.vertex(index) for index in range(hull.num_vertices())])
     faces = map(hull.element, range(hull.num_elements()))
     polygons = ([face.vertex(corner) for corner in range(face.num_vertices())] for face in faces)
-    return vertices, mesh_files.triangulate(vertices, polygons)
+    return vertices, triangulate(vertices, polygons)
 
 
 def _triangles(shape: Any) -> Triangles:
@@ -79,7 +80,7 @@ def _triangles(shape: Any) -> Triangles:
 def _read(file: Path, scale: Any) -> Triangles:
     if file.suffix.lower() == ".obj":
         # Drake's own reader, so that polygons are split as Drake splits them.
-        with mesh_files.reading(file):
+        with reading(file):
             mesh = optional("pydrake.geometry").ReadObjToTriangleSurfaceMesh(file, scale)
         faces = [[triangle.vertex(corner) for corner in range(3)] for triangle in mesh.triangles()]
         return np.array(mesh.vertices()), np.array(faces)

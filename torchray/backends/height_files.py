@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from torchray import checks
-from torchray.backends.mesh_files import reading
+from torchray.backends.files import check_limit
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 
@@ -15,21 +15,19 @@ SUFFIXES = (".npy", ".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg")
 
 def read_heights(file: Path) -> Array:
     """The stored numbers, with rows along +y. An image is a view from above, so its top row comes last."""
-    with reading(file):
-        # Mapping an array never unpickles, and allocates nothing on the word of a damaged header.
-        values = np.lib.format.open_memmap(file, "r") if file.suffix.lower() == ".npy" else _grey_levels(file)[::-1]
-        heights = checks.array("heights", values, ("rows", "columns"))
-        if min(heights.shape) < 2:
-            raise TorchrayError(f"a height map needs at least 2 rows and 2 columns; got {list(heights.shape)}")
-        return heights
+    # Mapping an array never unpickles, and allocates nothing on the word of a damaged header.
+    values = np.lib.format.open_memmap(file, "r") if file.suffix.lower() == ".npy" else _grey_levels(file)[::-1]
+    check_limit(values.size, "heights")
+    return checks.array("heights", values, ("rows", "columns"))
 
 
 def _grey_levels(file: Path) -> Array:
     try:
         opened = Image.open(file, formats=("PNG", "TIFF", "BMP", "JPEG"))
     except Image.DecompressionBombError as error:
-        raise TorchrayError(f"it is too large; crop it, or save it as .npy. {error}") from None
+        raise TorchrayError(f"it is too large; crop it. {error}") from None
     with opened:
+        check_limit(opened.width * opened.height, "heights")
         deep = opened.mode.startswith(("I", "F"))
         if not deep and any(";16" in str(tile[3]) for tile in opened.tile):
             raise TorchrayError("it has 16 bits in several channels, of which 8 would be lost; save it as greyscale")

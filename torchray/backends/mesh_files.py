@@ -2,12 +2,10 @@
 
 import io
 import json
-import os
 import re
 import struct
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -15,96 +13,31 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from torchray import checks
-from torchray.backends.parts import transformed
-from torchray.checks import Array
+from torchray.backends.files import check_file, check_limit, reading
+from torchray.backends.triangles import Triangles, joined, transformed, triangulate
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 
-MAX_BYTES = 2 * 2**30
 # A quarter turn about x, which takes glTF's up to ours.
 Y_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
 # trimesh leaves these out or reads zeros, and raises no error.
 _GEOMETRY_EXTENSIONS = re.compile("draco|meshopt|mesh_quantization|gpu_instancing")
-_TRIANGLE_FAN = 6
-
-Triangles = tuple[Array, Array]
-
-
-@contextmanager
-def reading(file: Path) -> Iterator[None]:
-    """Names the file in whatever goes wrong. Parsers meet a damaged one with errors of every type."""
-    try:
-        _check_size(file)
-        yield
-    except TorchrayError as error:
-        raise type(error)(f"cannot read {file}: {error}") from None
-    except Exception as error:
-        raise TorchrayError(
-            f"cannot read {file}: it is damaged, cut short or of another format ({error!r:.200}); export it again"
-        ) from error
-
-
-def _check_size(file: Path, subject: str = "it") -> None:
-    if not file.is_file():
-        raise TorchrayError(f"{subject} is a folder" if file.is_dir() else f"{subject} does not exist")
-    if not os.access(file, os.R_OK):
-        raise TorchrayError(f"{subject} lacks the permission to be read")
-    size = file.stat().st_size
-    if not size:
-        raise TorchrayError(f"{subject} is empty")
-    if size > MAX_BYTES:
-        raise TorchrayError(f"{subject} has {size:,} bytes, and the limit is {MAX_BYTES:,}; simplify or crop it")
+_TRIANGLES, _STRIP, _FAN = 4, 5, 6
+_UNEVEN_PLY = "it is cut short, or is binary with faces of mixed sizes; export it triangulated, or as ASCII"
 
 
 def read_triangles(file: Path) -> Triangles:
     """Float64 vertices and faces, in the file's own units and axes. Its suffix must be one of `SUFFIXES`."""
     with reading(file):
         vertices, faces = _READERS[file.suffix.lower()](file)
+        check_limit(len(faces), "triangles")
         if not len(faces):
             raise TorchrayError(
                 "it holds points but no faces, and rays need a surface; mesh the point cloud, or export it again"
                 if len(vertices)
-                else "it holds no triangles; it may be damaged, cut short or of another format"
+                else "it holds no triangles; it may be cut short, of another format, or text that is not UTF-8"
             )
         return checks.array("vertices", vertices, ("n", 3)), faces
-
-
-def triangulate(vertices: Array, polygons: Iterable[Sequence[int] | Array]) -> Array:
-    by_corners = defaultdict(list)
-    for polygon in polygons:
-        by_corners[len(polygon)].append(polygon)
-    if min(by_corners, default=3) < 3:
-        raise TorchrayError("a face has fewer than 3 corners; the file is damaged or cut short")
-    groups = [_indexing(vertices, np.array(group, np.int64)) for group in by_corners.values()]
-    return np.concatenate([np.zeros((0, 3), np.int64), *(_fans(vertices, group) for group in groups)])
-
-
-def _indexing(vertices: Array, faces: Array) -> Array:
-    if faces.size and (faces.min() < 0 or faces.max() >= len(vertices)):
-        raise TorchrayError(f"a face refers to a vertex that is not among the {len(vertices)}; the file is damaged")
-    return faces
-
-
-def _fans(vertices: Array, polygons: Array) -> Array:
-    """Each polygon is fanned from a corner that sees all of it: from another, a concave one would gain area."""
-    corners = polygons.shape[1]
-    if corners == 3:
-        return polygons
-    fan, done = np.array([[0, i, i + 1] for i in range(1, corners - 1)]), []
-    for _ in range(corners):
-        a, b, c = np.moveaxis(vertices[polygons[:, fan]], 2, 0)
-        areas = np.cross(b - a, c - a)
-        total = areas.sum(1, keepdims=True)
-        # The margin is for corners on a straight edge, whose coordinates were rounded.
-        folds = ((areas * total).sum(-1) < -1e-4 * (total**2).sum(-1)).any(1)
-        done.append(polygons[~folds])
-        polygons = np.roll(polygons[folds], -1, 1)
-        if not len(polygons):
-            break
-    # A quad that folds from every corner crosses itself, so no split is better than another.
-    if len(polygons) and corners > 4:
-        raise UnsupportedError(f"it has a concave face of {corners} corners; export it with its faces triangulated")
-    return np.concatenate([*done, polygons])[:, fan].reshape(-1, 3)
 
 
 def _obj(file: Path) -> Triangles:
@@ -112,6 +45,8 @@ def _obj(file: Path) -> Triangles:
     points: list[tuple[float, float, float]] = []
     polygons = []
     text = file.read_text("utf-8-sig", errors="replace").replace("\\\n", " ")
+    check_limit(text.count("\nf "), "triangles")
+    check_limit(text.count("\nv "), "vertices")
     for line in text.split("\n"):
         word, *values = line.partition("#")[0].split() or [""]
         try:
@@ -137,6 +72,7 @@ def _stl(file: Path) -> Triangles:
         # A solid's name may hold the words that trimesh looks for.
         text = re.sub(r"(?m)^([ \t]*(?:end)?solid).*", r"\1", text)
         data, facets = text.encode(), text.count("loop") - text.count("endloop")
+    check_limit(facets, "triangles")
     vertices, faces = _flattened(data, "stl", {})
     if len(faces) != facets:
         raise TorchrayError(f"only {len(faces)} of its {facets} triangles are whole; it is damaged or cut short")
@@ -145,41 +81,85 @@ def _stl(file: Path) -> Triangles:
 
 def _ply(file: Path) -> Triangles:
     header, end, body = file.read_bytes().partition(b"end_header")
-    stream = io.BytesIO(header.decode("utf-8-sig", "replace").encode() + end + body)
+    text = header.decode("utf-8-sig", "replace")
+    for element, count in re.findall(r"\belement\s+(vertex|face)\s+(\d+)", text):
+        check_limit(int(count), "vertices" if element == "vertex" else "triangles")
+    is_ascii = re.search(r"format\s+ascii", text) is not None
+    header = text.encode() + end
+    stream = io.BytesIO(_tidy(header + body) if is_ascii else _tidy(header) + body)
     try:
         loaded = optional("trimesh.exchange.ply").load_ply(stream, fix_texture=False, skip_materials=True)
     except ValueError as error:
         if "unexpected length" not in str(error):
             raise
-        raise TorchrayError(
-            "it is cut short, or is binary with faces of mixed sizes; export it triangulated, or as ASCII"
-        ) from None
+        raise TorchrayError(_UNEVEN_PLY) from None
     vertices, polygons = np.asarray(loaded.get("vertices", np.zeros((0, 3))), float), []
     elements = loaded["metadata"]["_ply_raw"]
     if elements.get("face", {}).get("length"):
         # The polygons as they were saved, since trimesh fans them from their first corner.
         face = elements["face"]
         polygons = face["data"][next(name for name in face["properties"] if name.startswith("vertex_ind"))]
-        polygons = polygons["f1"] if polygons.dtype.names else polygons
+        if polygons.dtype.names:
+            # trimesh takes every face to be as long as the first, and notices only if the total is off.
+            if np.ptp(polygons["f0"]):
+                raise TorchrayError(_UNEVEN_PLY)
+            polygons = polygons["f1"]
         polygons = polygons[None] if polygons.ndim == 1 and polygons.dtype != object else polygons
     for name, found in (("vertex", len(vertices)), ("face", len(polygons))):
         if name in elements and found != elements[name]["length"]:
             raise TorchrayError(f"it has {found} of its {elements[name]['length']} {name} lines; it is cut short")
+    if is_ascii and len(polygons) and list(elements)[-1] == "face" and len(elements["face"]["properties"]) == 1:
+        corners = int(stream.getvalue().rpartition(b"\n")[2].split()[0])
+        if len(polygons[-1]) < corners:
+            raise TorchrayError(f"its last face has {len(polygons[-1])} of its {corners} corners; it is cut short")
     return vertices, triangulate(vertices, polygons)
 
 
+def _tidy(text: bytes) -> bytes:
+    """trimesh takes a blank line for a row, and knows no CR line ends."""
+    return b"\n".join(filter(bytes.strip, text.splitlines()))
+
+
 def _gltf(file: Path) -> Triangles:
-    data, kind = file.read_bytes(), file.suffix.lower()[1:]
-    if kind == "glb":
-        tree = json.loads(data[20 : 20 + struct.unpack_from("<I", data, 12)[0]])
-    else:
-        tree = json.loads(data)
-        data = json.dumps(tree).encode()
+    text, embedded = file.read_bytes(), b""
+    if file.suffix.lower() == ".glb":
+        # After the header come two chunks, each behind its length and its type.
+        end = 20 + struct.unpack_from("<I", text, 12)[0]
+        text, embedded = text[20:end], text[end + 8 :]
+    tree = json.loads(text)
     unreadable = next(_unreadable(tree), None)
     if unreadable:
         raise UnsupportedError(f"it uses {unreadable}; export it as plain, uncompressed triangles")
-    uris = (buffer.get("uri", "data:") for buffer in tree.get("buffers", ()))
-    return _flattened(data, kind, {uri: _buffer(file, uri) for uri in uris if not uri.startswith("data:")})
+    _check_nodes(tree)
+    for node in tree.get("nodes", ()):
+        # trimesh drops the mesh and the place of a node that has a camera.
+        node.pop("camera", None)
+    buffers = {"": embedded}
+    for uri in {buffer.setdefault("uri", "") for buffer in tree.get("buffers", ())}:
+        if uri and not uri.startswith("data:"):
+            buffers[uri] = _buffer(file, uri)
+            check_limit(sum(map(len, buffers.values())), "bytes", "with its buffers it")
+    return _flattened(json.dumps(tree).encode(), "gltf", buffers)
+
+
+def _check_nodes(tree: dict[str, Any]) -> None:
+    """They must form trees, and their meshes be within the limits when every instance is counted."""
+    nodes, counts = tree.get("nodes", ()), [abs(accessor["count"]) for accessor in tree.get("accessors", ())]
+    roots = {root for scene in tree.get("scenes", ()) for root in scene.get("nodes", ())}
+    listed = [*roots, *(child for node in nodes for child in node.get("children", ()))]
+    if len(set(listed)) < len(listed) or min(listed, default=0) < 0:
+        raise TorchrayError("a node has two parents or is its own ancestor; the file is damaged")
+    instances, triangles, vertices = Counter(node.get("mesh") for node in nodes), 0, 0
+    for index, mesh in enumerate(tree.get("meshes", ())):
+        for primitive in mesh["primitives"]:
+            copies, points = max(instances[index], 1), primitive["attributes"]["POSITION"]
+            corners = counts[primitive.get("indices", points)]
+            triangles += copies * {_TRIANGLES: corners // 3, _STRIP: corners - 2}.get(
+                primitive.get("mode", _TRIANGLES), 0
+            )
+            vertices += copies * counts[points]
+    check_limit(triangles, "triangles")
+    check_limit(vertices, "vertices")
 
 
 def _unreadable(tree: dict[str, Any]) -> Iterator[str]:
@@ -190,18 +170,19 @@ def _unreadable(tree: dict[str, Any]) -> Iterator[str]:
     if any(any(part.get("weights", ())) for part in (*tree.get("meshes", ()), *tree.get("nodes", ()))):
         yield "morph targets"
     for primitive in (each for mesh in tree.get("meshes", ()) for each in mesh["primitives"]):
-        if primitive.get("mode") == _TRIANGLE_FAN:
+        if primitive.get("mode") == _FAN:
             yield "triangle fans"
         accessors = (primitive["attributes"].get("POSITION"), primitive.get("indices"))
-        if any(index is not None and "sparse" in tree["accessors"][index] for index in accessors):
-            yield "sparse accessors"
+        for accessor in (tree["accessors"][index] for index in accessors if index is not None):
+            if "sparse" in accessor or "bufferView" not in accessor:
+                yield "sparse or empty accessors"
 
 
 def _buffer(gltf: Path, uri: str) -> bytes:
     relative = Path(unquote(uri))
     if urlsplit(uri).scheme or relative.is_absolute() or ".." in relative.parts:
         raise TorchrayError(f"its buffer {uri!r:.200} is not in its folder, and nothing is fetched; export it as GLB")
-    _check_size(gltf.parent / relative, f"its buffer {relative}")
+    check_file(gltf.parent / relative, f"its buffer {relative}")
     return (gltf.parent / relative).read_bytes()
 
 
@@ -215,15 +196,6 @@ def _flattened(data: bytes, kind: str, buffers: dict[str, bytes]) -> Triangles:
         for matrix, part in instances
         if isinstance(part, trimesh.Trimesh)
     )
-
-
-def joined(parts: Iterable[Triangles]) -> Triangles:
-    vertices, faces, count = [np.zeros((0, 3))], [np.zeros((0, 3), np.int64)], 0
-    for points, triangles in parts:
-        vertices.append(points)
-        faces.append(_indexing(points, triangles) + count)
-        count += len(points)
-    return np.concatenate(vertices), np.concatenate(faces)
 
 
 _READERS = {".obj": _obj, ".stl": _stl, ".ply": _ply, ".gltf": _gltf, ".glb": _gltf}

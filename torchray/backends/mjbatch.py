@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from torchray.backends.host import HostBackend
-from torchray.backends.mujoco import scene_with_variables
+from torchray.backends.parts import varied
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.extras import optional
+from torchray.scene import Scene
 from torchray.scene.selection import Names
 
 
@@ -23,7 +24,7 @@ class MjbatchBackend(HostBackend):
     ) -> None:
         if not isinstance(batch, optional("mjbatch").Batch):
             raise TorchrayError(f"batch must be an mjbatch.Batch; got {type(batch).__name__}")
-        scene = scene_with_variables(batch.model, batch.num_sims, variable_geoms)
+        scene = varied(Scene.from_mujoco(batch.model), batch.num_sims, variable_geoms)
         super().__init__(scene, num_envs=batch.num_sims, device=device)
         self._batch, self._kinematics = batch, bool(kinematics)
         self._pos, self._quat = batch.bind("xpos"), batch.bind("xquat")

@@ -8,15 +8,12 @@ import torch
 from torchray import checks
 from torchray.backends import motrix_shapes
 from torchray.backends.host import HostBackend
-from torchray.backends.motrix_shapes import WXYZ
-from torchray.backends.parts import IDENTITY, Body, Geom, Shape, assemble
+from torchray.backends.parts import FROM_XYZW, IDENTITY, Body, Geom, Shape, assemble
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.scene.description import Attachment
 from torchray.scene.selection import Names
-
-__all__ = ["MotrixBackend"]
 
 
 class MotrixBackend(HostBackend):
@@ -61,7 +58,7 @@ class MotrixBackend(HostBackend):
     def _bodies(self, envs: int) -> list[Body]:
         bodies, links = [Body("world", 0, True, IDENTITY)], self._model.links
         poses = self._model.get_link_poses(self._data).reshape(envs, len(links), 7)[0]
-        for link, pose in zip(links, poses[:, WXYZ], strict=True):
+        for link, pose in zip(links, poses[:, FROM_XYZW], strict=True):
             parent = motrix_shapes.body_id(link.parent)
             moves = link.num_joints or link.body.is_mocap or link.body.floatingbase is not None
             bodies.append(Body(link.name or "", parent, bodies[parent].static and not moves, pose))
@@ -91,7 +88,7 @@ class MotrixBackend(HostBackend):
         if len(bodies):
             # A step, and setting a joint, leave the poses of before.
             self._model.forward_kinematic(self._data)
-            out[:] = self._model.get_link_poses(self._data, (bodies - 1).tolist()).reshape(out.shape)[..., WXYZ]
+            out[:] = self._model.get_link_poses(self._data, (bodies - 1).tolist()).reshape(out.shape)[..., FROM_XYZW]
 
     def read_sizes(self, geoms: Array, out: Array) -> None:
         for slot, index in enumerate(geoms.tolist()):

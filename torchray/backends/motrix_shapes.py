@@ -10,14 +10,13 @@ import torch
 
 from torchray import rotations
 from torchray.backends import mesh_files
-from torchray.backends.parts import IDENTITY, Geom, Shape, transformed
-from torchray.backends.mesh_files import Triangles
+from torchray.backends.parts import FROM_XYZW, IDENTITY, Geom, Shape
+from torchray.backends.triangles import Triangles, joined, transformed, triangulate
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.extras import optional
 from torchray.scene import HeightField, Mesh
 
-WXYZ = [0, 1, 2, 6, 3, 4, 5]
 PRIMITIVES = {
     "Sphere": "sphere",
     "Capsule": "capsule",
@@ -43,7 +42,7 @@ def describe_geoms(model: Any, world: Any, *, visual: bool) -> list[Geom]:
         visible = _is_shown(spec, world) if visual else not geom.visual_only
         shape = shapes.of(geom, visual=visual) if visible else Shape("unseen")
         # Colliders are placed in their link, and not in their geom.
-        pose = IDENTITY if shape.kind == "mesh" and not visual else geom.local_pose[WXYZ]
+        pose = IDENTITY if shape.kind == "mesh" and not visual else geom.local_pose[FROM_XYZW]
         group = 0 if spec is None else spec.visual.group
         described.append(Geom(geom.name or "", body_id(geom.link), pose, shape, group, visible))
     return described
@@ -107,7 +106,7 @@ class _Shapes:
 
     def _join(self, placements: tuple[tuple[Any, ...], ...]) -> Shape:
         """A decomposed mesh has several hulls."""
-        return Shape("mesh", surface=Mesh(*mesh_files.joined(_placed(self._hulls, *each) for each in placements)))
+        return Shape("mesh", surface=Mesh(*joined(_placed(self._hulls, *each) for each in placements)))
 
     def _read_asset(self, name: str, linear: tuple[float, ...]) -> Shape:
         asset = self._world.assets.meshes[name]
@@ -140,7 +139,7 @@ def _placement(collider: Any) -> tuple[Any, ...]:
 def _placed(hulls: Any, index: int, scale: Any, pos: Any, xyzw: Any) -> Triangles:
     hull, turn = hulls[index], rotations.matrix(torch.from_numpy(np.roll(xyzw, 1))).numpy()
     vertices, polygons = np.array(hull.points), np.split(hull.face_vertex_indices, hull.face_indices_start[1:])
-    return transformed(vertices, mesh_files.triangulate(vertices, polygons), turn * scale, pos)
+    return transformed(vertices, triangulate(vertices, polygons), turn * scale, pos)
 
 
 def _hull_of(points: Array) -> Triangles:

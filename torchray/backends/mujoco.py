@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchray.backends.host import HostBackend
+from torchray.backends.parts import varied
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.extras import optional
@@ -15,12 +16,6 @@ from torchray.scene.selection import Names
 
 # What must agree between the environments' models, unless it is the size of a variable geom.
 _GEOMETRY = ("geom_type", "geom_bodyid", "geom_pos", "geom_quat", "geom_size", "mesh_vert", "hfield_data")
-
-
-def scene_with_variables(model: Any, envs: int, variable_geoms: Names) -> Scene:
-    scene = Scene.from_mujoco(model)
-    varied = scene.with_variables(num_envs=envs, geoms=variable_geoms)
-    return varied if varied._variables and varied._variables.geoms else scene
 
 
 class MujocoBackend(HostBackend):
@@ -34,7 +29,7 @@ class MujocoBackend(HostBackend):
         if not self._datas or not all(isinstance(each, mujoco.MjData) for each in self._datas):
             raise TorchrayError(f"data must be an MjData or a list of them; got {data!r:.200}")
         self._models, self._kinematics = [each.model for each in self._datas], mujoco.mj_kinematics
-        scene = scene_with_variables(self._models[0], len(self._datas), variable_geoms)
+        scene = varied(Scene.from_mujoco(self._models[0]), len(self._datas), variable_geoms)
         super().__init__(scene, num_envs=len(self._datas), device=device)
         self._views = [[getattr(each, name) for each in self._datas] for name in ("xpos", "xquat")]
         for env, model in enumerate(self._models):

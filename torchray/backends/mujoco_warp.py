@@ -1,5 +1,6 @@
 """MuJoCo Warp, whose poses are read where they lie."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchray.backends.base import Backend
-from torchray.backends.mujoco import scene_with_variables
+from torchray.backends.parts import varied
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.scene import Scene
@@ -24,7 +25,7 @@ _FIELDS = {"size": "geom_size", "pos": "geom_pos", "quat": "geom_quat", "mesh": 
 class WarpSimulation(Backend):
     """What pose sync and native casting share."""
 
-    def __init__(self, mj_model: Any, model: Any, data: Any, kinematics: bool) -> None:
+    def __init__(self, *, mj_model: Any, model: Any, data: Any, kinematics: bool = True) -> None:
         self._mjw, self._wp = optional("mujoco_warp"), optional("warp")
         kinds = {"mj_model": optional("mujoco").MjModel, "model": self._mjw.Model, "data": self._mjw.Data}
         for (name, kind), given in zip(kinds.items(), (mj_model, model, data), strict=True):
@@ -38,8 +39,8 @@ class WarpSimulation(Backend):
         self._pos, self._quat = self._view(data.xpos), self._view(data.xquat)
         super().__init__(self._describe(), num_envs=data.nworld, device=self._pos.device)
 
-    def _describe(self) -> Scene:
-        raise NotImplementedError
+    @abstractmethod
+    def _describe(self) -> Scene: ...
 
     def _view(self, array: Any) -> Tensor:
         with torch.inference_mode(False):
@@ -71,13 +72,12 @@ class MujocoWarpBackend(WarpSimulation):
         self, *, mj_model: Any, model: Any, data: Any, variable_geoms: Names | None = None, kinematics: bool = True
     ) -> None:
         self._declared = variable_geoms
-        super().__init__(mj_model, model, data, kinematics)
+        super().__init__(mj_model=mj_model, model=model, data=data, kinematics=kinematics)
         variables = self.scene._variables
         followed = () if variables is None else variables.geoms
         self._check_shared(list(followed))
         with torch.inference_mode(False):
             self._followed = torch.tensor(followed, dtype=torch.int64, device=self.device)
-        self._promised = variable_geoms is not None
 
     def _per_world(self) -> list[str]:
         return [field for field in _FIELDS.values() if getattr(self._model, field).shape[0] > 1]
@@ -85,7 +85,7 @@ class MujocoWarpBackend(WarpSimulation):
     def _describe(self) -> Scene:
         everything = range(self._mj_model.ngeom) if self._per_world() else ()
         geoms = everything if self._declared is None else self._declared
-        return scene_with_variables(self._mj_model, self._data.nworld, geoms)
+        return varied(Scene.from_mujoco(self._mj_model), self._data.nworld, geoms)
 
     def _check_shared(self, followed: list[int]) -> None:
         """All that is not followed must be as in `mj_model`."""
@@ -115,7 +115,7 @@ class MujocoWarpBackend(WarpSimulation):
             arrays = {name: self._view(getattr(self._model, field)) for name, field in _FIELDS.items()}
             rows = {name: array.index_select(1, self._followed) for name, array in arrays.items()}
             variables.follow({name: _by_world(values, self.num_envs) for name, values in rows.items()})
-        elif not self._promised and self._per_world():
+        elif self._declared is None and self._per_world():
             raise UnsupportedError(
                 f"model.{self._per_world()[0]} has been given a row per world; "
                 "create the backend after that, or name the geoms that vary in variable_geoms"

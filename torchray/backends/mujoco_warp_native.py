@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -38,9 +37,6 @@ DIFFERENCES = {
 
 class NativeBackend(WarpSimulation):
     """Takes what the backend "mujoco_warp" does, less `variable_geoms`."""
-
-    def __init__(self, *, mj_model: Any, model: Any, data: Any, kinematics: bool = True) -> None:
-        super().__init__(mj_model, model, data, kinematics)
 
     def _describe(self) -> Scene:
         scene = Scene.from_mujoco(self._mj_model)

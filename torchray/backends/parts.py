@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchray.checks import Array
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.scene.description import Attachment, Description
 from torchray.scene.encoding import Encoding
 from torchray.scene.selection import Names
 
 IDENTITY = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
+# The columns of a pose whose quaternion is xyzw, in our order.
+FROM_XYZW = [0, 1, 2, 6, 3, 4, 5]
 
 
 class Body(NamedTuple):
@@ -59,11 +60,10 @@ def assemble(
         meshes=tuple(dict.fromkeys(surface for surface in surfaces if isinstance(surface, Mesh))),
         sites=sites,
     )
-    scene = Scene(Encoding(description), np.array([geom.visible for geom in geoms], bool))
-    varied = scene.with_variables(num_envs=envs, geoms=variable)
-    return varied if varied._variables and varied._variables.geoms else scene
+    return varied(Scene(Encoding(description), np.array([geom.visible for geom in geoms], bool)), envs, variable)
 
 
-def transformed(vertices: Array, faces: Array, linear: Array, offset: Any = 0.0) -> tuple[Array, Array]:
-    """A mirror would turn the triangles inside out, so it reverses them too."""
-    return vertices @ linear.T + offset, faces[:, ::-1] if np.linalg.det(linear) < 0 else faces
+def varied(scene: Scene, envs: int, geoms: Names) -> Scene:
+    """With no such geoms it stays a plain scene, which serves any number of environments."""
+    result = scene.with_variables(num_envs=envs, geoms=geoms)
+    return result if result._variables and result._variables.geoms else scene

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,11 @@ from torch import Tensor
 
 from torchray import checks, rotations
 from torchray.backends import height_files, mesh_files
+from torchray.backends.files import reading
 from torchray.backends.tensors import TensorBackend, row_names
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene import HeightField, Mesh, Scene
-
-__all__ = ["StaticMapBackend"]
 
 _UP = {"z": np.eye(3), "y": mesh_files.Y_UP}
 _ORIGIN, _UNTURNED = (0.0, 0.0, 0.0), (1.0, 0.0, 0.0, 0.0)
@@ -100,7 +100,7 @@ def _chosen_file(source: Any, *, heights: bool) -> Path | None:
 
 def _mesh(file: Path, linear: Array, offset: Array) -> Mesh:
     vertices, faces = mesh_files.read_triangles(file)
-    with mesh_files.reading(file):
+    with reading(file):
         # Placed in float64, so that a surveyed map keeps its detail when pos brings it to the origin.
         return Mesh(vertices @ linear.T + offset, faces)
 
@@ -110,8 +110,9 @@ def _field(source: Any, scale: float, cell_size: Any) -> HeightField:
     if (cell <= 0).any():
         raise TorchrayError(f"cell_size must be above 0; got {cell_size!r}")
     is_file = isinstance(source, Path)
-    heights = height_files.read_heights(source) if is_file else checks.array("map", source, ("rows", "columns"))
-    return HeightField(heights * scale, half_size=cell * np.subtract(heights.shape[::-1], 1) / 2)
+    with reading(source) if is_file else nullcontext():
+        heights = height_files.read_heights(source) if is_file else checks.array("map", source, ("rows", "columns"))
+        return HeightField(heights * scale, half_size=cell * np.subtract(heights.shape[::-1], 1) / 2)
 
 
 def _proxy(label: str, proxy: Any, bodies: list[str]) -> dict[str, Any]:

@@ -11,15 +11,14 @@ from torch.nn import Module
 
 from torchray import checks
 from torchray.backends.base import Backend
+from torchray.backends.parts import FROM_XYZW
 from torchray.errors import TorchrayError
 from torchray.module import pin_address
 from torchray.scene.scene import Scene, require_scene
 
-__all__ = ["TensorBackend"]
-
 # A pose, or a pose and its velocities.
-WIDTHS = (7, 13)
-_COLUMNS = {"wxyz": [0, 1, 2, 3, 4, 5, 6], "xyzw": [0, 1, 2, 6, 3, 4, 5]}
+_WIDTHS = (7, 13)
+_COLUMNS = {"wxyz": [0, 1, 2, 3, 4, 5, 6], "xyzw": FROM_XYZW}
 
 
 class TensorBackend(Backend):
@@ -80,7 +79,7 @@ class TensorBackend(Backend):
         shape = list(tensor.shape)
         if tensor.dim() == 2 and not len(tensor) % self._bodies:
             tensor = tensor.unflatten(0, (len(tensor) // self._bodies, self._bodies))
-        fits = tensor.dim() == 3 and tensor.shape[1] == self._bodies and tensor.shape[2] in WIDTHS
+        fits = tensor.dim() == 3 and tensor.shape[1] == self._bodies and tensor.shape[2] in _WIDTHS
         if not fits or envs not in (None, len(tensor)):
             count = envs or "envs"
             raise TorchrayError(

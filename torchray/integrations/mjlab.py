@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from mjlab.managers import EventTermCfg
 from mjlab.sensor import RayCastSensor, RayCastSensorCfg, Sensor, SensorCfg, TerrainHeightSensorCfg
 from mjlab.sensor.terrain_height_sensor import TerrainHeightSensor
 
-__all__ = ["TorchraySensor", "TorchraySensorCfg", "observation", "replace_ray_sensors"]
+__all__ = ["TorchraySensorCfg", "observation", "replace_ray_sensors"]
 
 _GEOM_FIELDS = {"geom_size", "geom_pos", "geom_quat", "geom_dataid"}
 _SOLIDS = ("sphere", "capsule", "ellipsoid", "cylinder", "box")
@@ -60,6 +60,7 @@ class TorchraySensorCfg(SensorCfg):
     """
 
     make: Make
+    _: KW_ONLY
     variable_geoms: Names | None = None
 
     def build(self) -> "TorchraySensor":
@@ -114,7 +115,7 @@ class TorchraySensor(Sensor):
         return outputs
 
 
-def observation(env: Any, sensor_name: str, key: Key | None = None, flatten: bool = True) -> Tensor:
+def observation(env: Any, *, sensor_name: str, key: Key | None = None, flatten: bool = True) -> Tensor:
     """An observation term: one output of a `TorchraySensor`, by default its first, as float32."""
     sensor = env.scene[sensor_name]
     if not isinstance(sensor, TorchraySensor):

@@ -88,7 +88,7 @@ class Observation(ManagerTermBase):
         self.pipeline.reset(env_ids)
 
     def __call__(
-        self, env: Any, make: Make | None = None, key: Key | None = None, variable_geoms: Names | None = None
+        self, env: Any, *, make: Make | None = None, key: Key | None = None, variable_geoms: Names | None = None
     ) -> Tensor:
         for entity, bodies, ids in self._sources:
             view = env.scene.read_plan.ray_pose_view(entity, bodies)
