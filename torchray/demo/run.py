@@ -9,22 +9,21 @@ import torch
 
 from torchray import nn
 from torchray.demo import robot
-from torchray.demo.world import Simulations, add_terrain, set_free
+from torchray.demo.picture import picture
+from torchray.demo.world import DRAWN_GROUPS, Simulations, add_terrain, set_free, uncastable
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.runtime.pipeline import Pipeline
 from torchray.scene import Scene
-from torchray.scene.description import KINDS
 from torchray.scene.mujoco_model import compile_model, is_urdf, load_spec
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
-from torchray.viz import save_depth_grid
+from torchray.viz import check_mount
 
 MAX_DISTANCE = 3.0
 PITCH = math.radians(40)
 # On a mast behind the front legs, which it can then see.
 QUADRUPED_CAMERA = (0.05, 0.0, 0.3)
-PICTURED = 12
 
 
 def run(
@@ -39,8 +38,6 @@ def run(
 ) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("torch finds no CUDA device; use --device cpu")
-    if output.is_dir() or not output.parent.is_dir():
-        raise TorchrayError(f"cannot write {output}; give --output the name of a file in a folder that exists")
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
     spec = robot.quadruped() if model_file is None else load_spec(model_file)
@@ -54,10 +51,11 @@ def run(
             f"--model needs --body, the camera's; the model has {', '.join(filter(None, scene.body_names))}"
         )
     body_id = scene.body_id(body or robot.TRUNK)
-    uncastable = [geom for geom, kind in enumerate(scene.kind) if kind not in KINDS]
-    if uncastable:
-        print(f"Leaving out {len(uncastable)} SDF geoms or flexes, which torchray cannot cast.")
-    seen = scene.select(groups=(0, 1, 2), exclude_bodies=[body_id] if body_id else [], exclude_geoms=uncastable)
+    left_out = uncastable(scene)
+    if left_out:
+        print(f"Leaving out {len(left_out)} SDF geoms or flexes, which torchray cannot cast.")
+    drawn = scene.select(groups=DRAWN_GROUPS, exclude_geoms=left_out)
+    seen = drawn.select(exclude_bodies=[body_id] if body_id else [])
     place = pos or (QUADRUPED_CAMERA if model_file is None else (0.1, 0.0, 0.3))
     mount = Mount(body_id, pos=place, quat=(math.cos(PITCH / 2), 0, math.sin(PITCH / 2), 0))
     lens = Pinhole.from_fov(width=96, height=64, horizontal_deg=90)
@@ -69,7 +67,7 @@ def run(
 
     simulations = Simulations(model, body_id, envs, rng)
     print(f"{seen} in {envs} environments on {device}. The first run compiles the kernel, which takes a few seconds.")
-    camera.to(device)(simulations.state().to(device))
+    check_mount(perception, simulations.state().to(device))
     sensing, start = 0.0, time.perf_counter()
     with torch.inference_mode():
         for step in range(steps):
@@ -82,11 +80,10 @@ def run(
             gait = robot.trot(step * simulations.CONTROL_PERIOD) if model_file is None else 0.0
             simulations.step(gait + 0.1 * policy(observation)[:, : model.nu].cpu().numpy())
         elapsed = time.perf_counter() - start
-        depth = camera(simulations.state().to(device))["depth"]
     rate = steps * envs * lens.width * lens.height / sensing
     print(
         f"{steps} steps of {lens.width} x {lens.height} pixels took {elapsed:.1f} s, {sensing:.2f} s in the pipeline."
     )
     print(f"{rate / 1e6:.1f} million rays a second, stages included.")
-    save_depth_grid(depth[:PICTURED, 0], output, max_distance=MAX_DISTANCE, columns=3)
-    print(f"Wrote {output}: near is bright, far is dark.")
+    picture(perception, simulations.state().to(device), drawn).save(output)
+    print(f"Wrote {output}: the robots, and their depth images, in which near is bright and far is dark.")

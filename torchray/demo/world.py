@@ -1,5 +1,6 @@
 """A robot in a batch of MuJoCo simulations, on three lanes of terrain: stairs, a height field and a mesh."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mujoco
@@ -9,6 +10,8 @@ from tensordict import TensorDict
 
 from torchray.checks import Array
 from torchray.demo.robot import rounded_box
+from torchray.scene import Scene
+from torchray.scene.description import KINDS
 from torchray.scene.mujoco_model import compile_model
 
 GEOM = mujoco.mjtGeom
@@ -16,6 +19,29 @@ LANES = ("stairs", "height field", "mesh")
 LANE_WIDTH = 4.0
 # How far ahead of the robots the terrain starts.
 RUN_UP = 0.7
+# What MuJoCo's viewer shows at first. Robots keep their collision shapes in group 3.
+DRAWN_GROUPS = (0, 1, 2)
+
+
+def drawn_groups(scene: Scene) -> tuple[int, ...]:
+    groups = scene.group.unique().tolist()
+    return DRAWN_GROUPS if not groups or set(groups) & set(DRAWN_GROUPS) else tuple(groups)
+
+
+def uncastable(scene: Scene) -> list[int]:
+    return [geom for geom in scene.selected.nonzero()[:, 0].tolist() if scene.kind[geom] not in KINDS]
+
+
+def lowest_point(model: Any, data: Any) -> float:
+    """Of the boxes around all geoms but planes, or infinity."""
+    upward, (centre, half) = data.geom_xmat[:, 6:], np.split(model.geom_aabb, 2, axis=1)
+    lows = data.geom_xpos[:, 2] + (upward * centre - np.abs(upward) * half).sum(1)
+    return float(np.min(lows[model.geom_type != GEOM.mjGEOM_PLANE.value], initial=np.inf))
+
+
+def state_of(datas: Sequence[Any]) -> TensorDict:
+    pos, quat = (np.array([getattr(data, name) for data in datas], np.float32) for name in ("xpos", "xquat"))
+    return TensorDict(body_pos=torch.from_numpy(pos), body_quat=torch.from_numpy(quat), batch_size=[len(datas)])
 
 
 def set_free(spec: Any) -> None:
@@ -29,7 +55,7 @@ def set_free(spec: Any) -> None:
     for base in spec.worldbody.bodies:
         if not base.joints:
             base.add_freejoint()
-            base.pos[2] -= np.min(data.geom_xpos[:, 2] - model.geom_rbound, initial=0)
+            base.pos[2] -= min(lowest_point(model, data), 0)
 
 
 def add_terrain(spec: Any, rng: np.random.Generator) -> None:
@@ -85,10 +111,4 @@ class Simulations:
                 self._restart(env)
 
     def state(self) -> TensorDict:
-        pos, quat = (np.array([getattr(data, name) for data in self.datas], np.float32) for name in ("xpos", "xquat"))
-        tensors = {
-            "body_pos": torch.from_numpy(pos),
-            "body_quat": torch.from_numpy(quat),
-            "reset": torch.tensor(self.restarted),
-        }
-        return TensorDict(tensors, batch_size=[len(self.datas)])
+        return state_of(self.datas).set("reset", torch.tensor(self.restarted))

@@ -1,0 +1,1 @@
+"""What `torchray view` runs."""
