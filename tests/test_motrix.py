@@ -72,7 +72,9 @@ def test_visual_geometry_agrees_with_mj_ray(tmp_path):
 
 
 def test_collision_geometry_has_hulls_and_needs_no_world(tmp_path):
-    path = zoo.write(tmp_path, world='<geom name="decor" size="1" contype="0" conaffinity="0" rgba="1 1 1 0"/>')
+    decor = '<geom name="decor" size="1" contype="0" conaffinity="0" rgba="1 1 1 0"/>'
+    welded = '<body name="lid" pos="0.8 0 0" euler="0.3 1 0"><geom name="lid" type="mesh" mesh="ell"/></body>'
+    path = zoo.write(tmp_path, world=decor, crate=welded)
     model, data, backend = built(path, world=None, geometry="collision")
     hull = ConvexHull(zoo.ELL_VERTICES)
     a, b, c = zoo.ELL_VERTICES[hull.simplices].transpose(1, 0, 2)

@@ -49,9 +49,10 @@ class MotrixBackend(HostBackend):
             raise TorchrayError(f"data must be this model's, as SceneData(model) is: {error}") from None
         self._model, self._data, self._geoms = model, data, model.geoms
         envs = int(np.prod(data.shape))
-        geoms = motrix_shapes.describe_geoms(model, world, visual=visual)
+        bodies = self._bodies(envs)
+        geoms = motrix_shapes.describe_geoms(model, world, bodies, visual=visual)
         geoms = [self._unless_reshaped(index, geom) for index, geom in enumerate(geoms)]
-        scene = assemble(self._bodies(envs), geoms, envs=envs, variable=variable_geoms, sites=_sites(model))
+        scene = assemble(bodies, geoms, envs=envs, variable=variable_geoms, sites=_sites(model))
         super().__init__(scene, num_envs=envs, device=device)
         self._check_sizes()
 
@@ -60,8 +61,7 @@ class MotrixBackend(HostBackend):
         poses = self._model.get_link_poses(self._data).reshape(envs, len(links), 7)[0]
         for link, pose in zip(links, poses[:, FROM_XYZW], strict=True):
             parent = motrix_shapes.body_id(link.parent)
-            moves = link.num_joints or link.body.is_mocap or link.body.floatingbase is not None
-            bodies.append(Body(link.name or "", parent, bodies[parent].static and not moves, pose))
+            bodies.append(Body(link.name or "", parent, bodies[parent].static and motrix_shapes.is_welded(link), pose))
         return bodies
 
     def _is_reshaped(self, index: int) -> bool:

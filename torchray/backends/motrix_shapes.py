@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchray import rotations
 from torchray.backends import mesh_files
-from torchray.backends.parts import FROM_XYZW, IDENTITY, Geom, Shape
+from torchray.backends.parts import FROM_XYZW, Body, Geom, Shape
 from torchray.backends.triangles import Triangles, joined, transformed, triangulate
 from torchray.checks import Array
 from torchray.errors import TorchrayError
@@ -32,7 +33,24 @@ def body_id(link: Any) -> int:
     return 0 if link is None else int(link.index) + 1
 
 
-def describe_geoms(model: Any, world: Any, *, visual: bool) -> list[Geom]:
+def is_welded(link: Any) -> bool:
+    """To its parent, or to the world."""
+    return not link.num_joints and (
+        link.parent is not None or not (link.body.is_mocap or link.body.floatingbase is not None)
+    )
+
+
+def _collider_frame(link: Any, bodies: list[Body]) -> Tensor:
+    """In the link. Motrix merges welded links, and places their colliders in the one that carries them all."""
+    carrier = link
+    while carrier is not None and is_welded(carrier):
+        carrier = carrier.parent
+    own, carrying = (torch.tensor(bodies[body_id(each)].pose, dtype=torch.float64) for each in (link, carrier))
+    back = rotations.conjugate(rotations.normalise(own[3:]))
+    return torch.cat([rotations.rotate(back, carrying[:3] - own[:3]), rotations.multiply(back, carrying[3:])])
+
+
+def describe_geoms(model: Any, world: Any, bodies: list[Body], *, visual: bool) -> list[Geom]:
     geoms, shapes = model.geoms, _Shapes(model, world)
     specs = [None] * len(geoms) if world is None else list(_specs(world))
     if world is not None and [spec.name for spec in specs] != model.geom_names:
@@ -41,8 +59,8 @@ def describe_geoms(model: Any, world: Any, *, visual: bool) -> list[Geom]:
     for geom, spec in zip(geoms, specs, strict=True):
         visible = _is_shown(spec, world) if visual else not geom.visual_only
         shape = shapes.of(geom, visual=visual) if visible else Shape("unseen")
-        # Colliders are placed in their link, and not in their geom.
-        pose = IDENTITY if shape.kind == "mesh" and not visual else geom.local_pose[FROM_XYZW]
+        is_hull = shape.kind == "mesh" and not visual
+        pose = _collider_frame(geom.link, bodies).numpy() if is_hull else geom.local_pose[FROM_XYZW]
         group = 0 if spec is None else spec.visual.group
         described.append(Geom(geom.name or "", body_id(geom.link), pose, shape, group, visible))
     return described
