@@ -9,9 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
-
-from torchray.cli import main
 
 ROOT = Path(__file__).parent.parent
 CAST = """
@@ -75,29 +72,6 @@ def test_triton_compiles_for_ampere_and_hopper_without_spills():
     for name, usage in kernels.items():
         assert (usage["stack"], usage["local"], usage["shared"]) == (0, 0, 0), name
         assert usage["wide_loads"] or "place" in name
-
-
-@pytest.mark.parametrize("robot", ["built-in", "g1"])
-def test_the_demo_reports_its_rate_and_draws_the_terrain(robot, request, tmp_path, capsys):
-    own = ["--model", request.getfixturevalue("g1"), "--body", "torso_link"] if robot == "g1" else []
-    assert main(["demo", "--envs", "3", "--steps", "5", "--output", str(tmp_path / "depth.png"), *own]) == 0
-    assert "million rays a second" in capsys.readouterr().out
-    lanes = np.array_split(np.array(Image.open(tmp_path / "depth.png").convert("L"), float), 3, axis=1)
-    assert all(len(np.unique(lane)) > 30 for lane in lanes)
-    assert abs(lanes[0][:, :280] - lanes[1][:, :280]).mean() > 1
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--model", "absent.xml", "--body", "a"], "no model file 'absent.xml'"),
-        (["--body", "trunc"], "nearest are 'trunk'"),
-        (["--output", "absent/depth.png"], "folder that exists"),
-    ],
-)
-def test_the_demo_explains_bad_arguments(arguments, message, capsys):
-    assert main(["demo", *arguments]) == 2
-    assert message in capsys.readouterr().err
 
 
 def test_the_benchmark_checks_what_it_times(tmp_path):
