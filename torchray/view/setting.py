@@ -69,7 +69,8 @@ def _name_or_id(geom: str) -> str | int:
 
 def _preamble(file: Path | None) -> str:
     if file is None:
-        return "import torchray\nfrom torchray.demo.robot import quadruped\n\nscene = torchray.Scene.from_mujoco(quadruped())"
+        imports = "import torchray\nfrom torchray.demo.robot import quadruped"
+        return f"{imports}\n\nscene = torchray.Scene.from_mujoco(quadruped())"
     loader = Call("torchray.Scene.from_mujoco", str(file), floating_base=is_urdf(file) or None)
     return f"import torchray\n\nscene = {loader!r}"
 

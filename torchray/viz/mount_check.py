@@ -80,6 +80,16 @@ def faults(seen: Probe, near: float = NEAR, share: float = MOST) -> Iterator[str
         yield _placed(shares > share, env, f"{_percent(shares[env])} of the rays hit nothing. {cause}")
 
 
+def summary(seen: Probe) -> str:
+    """How many rays return, and from which geoms."""
+    lines, rays = [f"{seen.valid.float().mean():.0%} of {seen.valid.numel():,} rays return."], seen.returned.numel()
+    counts, geoms = seen.hits.geom_id[seen.returned].long().bincount().sort(descending=True, stable=True)
+    for count, geom in zip(counts[:4].tolist(), geoms.tolist(), strict=False):
+        if count:
+            lines.append(f"{count / rays:6.1%} end on {geom_label(seen.scene, geom)}")
+    return "\n".join(lines)
+
+
 def _suspects(seen: Probe) -> list[int]:
     geoms, distances = seen.hits.geom_id[seen.in_range].long(), seen.hits.distance[seen.in_range]
     counts = torch.bincount(geoms, minlength=len(seen.scene.kind))

@@ -20,8 +20,9 @@ OVERSAMPLE = 2
 HALF_FOV = math.radians(19)
 ELEVATION = math.radians(26)
 UP = torch.tensor([0.0, 0, 1])
-SKY, STATIC, MOVING, CARRIER = torch.tensor([(240, 244, 250), (222, 222, 218), (132, 150, 176), (70, 170, 175.0)])
-RAY = (240, 120, 20)
+SKY, PLANE, STATIC = torch.tensor([(240, 244, 250), (226, 227, 226), (214, 205, 188.0)])
+MOVING, CARRIER = torch.tensor([(132, 150, 176), (70, 170, 175.0)])
+RAY = (20, 150, 215)
 RAYS_DRAWN = 10
 # How much of a geom that the sensor does not see covers what is behind it.
 GHOST = 0.45
@@ -66,7 +67,7 @@ def overview(seen: Probe, context: Scene, size: tuple[int, int], hit_colours: Ar
     framed = torch.cat([points, torch.stack([sensor - reach, sensor + reach])])
     centre = (framed.amin(0) + framed.amax(0)) / 2
     radius = float((framed - centre).norm(dim=-1).max())
-    return _draw(seen, context, _eye(seen, context, centre, radius, 130, size), hit_colours)
+    return _draw(seen, context, _eye(seen, context, centre, radius, -125, size), hit_colours)
 
 
 def close_up(seen: Probe, context: Scene, size: tuple[int, int], hit_colours: Array) -> Image.Image:
@@ -94,7 +95,12 @@ def spread_rays(seen: Probe) -> tuple[Tensor, Tensor]:
 
 def geom_colours(seen: Probe, context: Scene) -> Tensor:
     carried = torch.isin(context.body, torch.tensor([body for body in seen.bodies if body], dtype=torch.int64))
-    return torch.where(carried[:, None], CARRIER, torch.where(context.static[:, None], STATIC, MOVING))
+    fixed = torch.where(_planes(context)[:, None], PLANE, STATIC)
+    return torch.where(carried[:, None], CARRIER, torch.where(context.static[:, None], fixed, MOVING))
+
+
+def _planes(scene: Scene) -> Tensor:
+    return torch.tensor([kind == "plane" for kind in scene.kind], dtype=torch.bool)
 
 
 def _position(seen: Probe) -> Tensor:
@@ -116,7 +122,7 @@ def _eye(seen: Probe, context: Scene, centre: Tensor, radius: float, turn_deg: f
     azimuth, level = 2 * math.atan2(z, w) + math.radians(turn_deg), math.cos(ELEVATION)
     forward = -torch.tensor([level * math.cos(azimuth), level * math.sin(azimuth), math.sin(ELEVATION)])
     right = normalize(torch.linalg.cross(forward, UP), dim=0)
-    pos, sensor = centre - forward * 0.85 * radius / math.sin(HALF_FOV), _position(seen)
+    pos, sensor = centre - forward * 0.92 * radius / math.sin(HALF_FOV), _position(seen)
     walls = context.select(geoms=context.static)
     wall = _cast(seen.world, walls, sensor[None], (pos - sensor)[None])
     blocked = bool(wall.hit[0] and wall.distance[0] < (pos - sensor).norm())
@@ -158,9 +164,8 @@ def _shaded(hits: Hits, directions: Tensor, palette: Tensor, scene: Scene, eye: 
     light = normalize(1.2 * UP - 0.5 * eye.axes[0] - 0.6 * eye.axes[1], dim=0)
     shade = 0.55 + 0.35 * (hits.normal @ light) - 0.2 * (hits.normal * directions).sum(-1)
     geoms = hits.geom_id.long()
-    is_plane = torch.tensor([kind == "plane" for kind in scene.kind])[geoms]
     # Just off the surface, so that a plane on a square's boundary does not flicker.
-    dark = (2 * (hits.point + 0.01 * hits.normal)).floor().sum(-1) % 2 * is_plane
+    dark = (2 * (hits.point + 0.01 * hits.normal)).floor().sum(-1) % 2 * _planes(scene)[geoms]
     shade = shade * (1 - 0.06 * dark)
     return torch.where(hits.hit[:, None], (palette[geoms] * shade[:, None]).clamp(0, 255), SKY)
 
@@ -181,7 +186,7 @@ def _splat(canvas: Array, seen: Probe, eye: Eye, points: Tensor, point_colours: 
 
 def _draw_frame(image: Image.Image, eye: Eye, pos: Tensor, quat: Tensor, *, labelled: bool) -> None:
     """Over everything, so that a sensor inside a geom still shows."""
-    length = (0.12 if labelled else 0.06) * min(eye.size) * (pos - eye.pos).norm() / eye.focal
+    length = (0.1 if labelled else 0.05) * max(eye.size) * (pos - eye.pos).norm() / eye.focal
     centre, tips = eye.project(pos), eye.project(pos + length * rotations.matrix(quat).T)
     if not tips.isfinite().all() or not centre.isfinite().all():
         return
