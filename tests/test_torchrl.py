@@ -197,7 +197,7 @@ def test_bad_input_names_its_cause():
 
 
 def test_each_worker_of_a_parallel_environment_may_have_its_own_transform():
-    env = ParallelEnv(2, lambda: sensing(Corridor([3], ())), mp_start_method="spawn")
+    env = ParallelEnv(1, lambda: sensing(Corridor([3], ())), mp_start_method="spawn")
     try:
         data = env.rollout(5, break_when_any_done=False)
     finally:

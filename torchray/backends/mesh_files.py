@@ -117,7 +117,7 @@ def _ply(file: Path) -> Triangles:
 
 def _tidy(text: bytes) -> bytes:
     """trimesh takes a blank line for a row, and knows no CR line ends."""
-    return b"\n".join(filter(bytes.strip, text.splitlines()))
+    return b"\n".join(line for line in text.splitlines() if line.strip())
 
 
 def _gltf(file: Path) -> Triangles:

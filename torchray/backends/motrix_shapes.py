@@ -52,7 +52,7 @@ def _collider_frame(link: Any, bodies: list[Body]) -> Tensor:
 
 def describe_geoms(model: Any, world: Any, bodies: list[Body], *, visual: bool) -> list[Geom]:
     geoms, shapes = model.geoms, _Shapes(model, world)
-    specs = [None] * len(geoms) if world is None else list(_specs(world))
+    specs: list[Any] = [None] * len(geoms) if world is None else list(_specs(world))
     if world is not None and [spec.name for spec in specs] != model.geom_names:
         raise TorchrayError("world and model have different geoms; pass the world whose build() gave the model")
     described = []

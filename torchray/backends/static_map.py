@@ -125,7 +125,8 @@ def _proxy(label: str, proxy: Any, bodies: list[str]) -> dict[str, Any]:
         if geom["body"] not in bodies:
             raise checks.unknown_name("name in bodies", str(geom["body"]), bodies)
         # Checked alone, so that the error can say which proxy is wrong.
-        Scene.from_arrays([geom["shape"]], **{key: [geom[key]] for key in ("size", "pos", "quat", "group")})
+        alone: dict[str, Any] = {key: [geom[key]] for key in ("size", "pos", "quat", "group")}
+        Scene.from_arrays([geom["shape"]], **alone)
     except TorchrayError as error:
         raise TorchrayError(f"{label}: {str(error).replace('size[0]', 'size')}") from None
     return geom | {"body": bodies.index(geom["body"])}
