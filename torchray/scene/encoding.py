@@ -84,10 +84,35 @@ class Encoding:
         return {surface: i for i, surface in enumerate(dict.fromkeys([*self.description.meshes, *fields]))}
 
     @cached_property
+    def poses(self) -> tuple[Array, Array]:
+        """Positions and rotations. Static geoms are placed in the world once; the others stay in their bodies."""
+        scene = self.description
+        anchor = np.where(scene.body_static[scene.body], scene.body, 0)
+        body_pos, body_quat, pos, quat = map(
+            torch.from_numpy, (scene.body_pos[anchor], scene.body_quat[anchor], scene.pos, scene.quat)
+        )
+        rotation = rotations.matrix(rotations.normalise(rotations.multiply(body_quat, quat)))
+        return (body_pos + rotations.rotate(body_quat, pos)).numpy(), rotation.numpy()
+
+    @cached_property
+    def turns(self) -> Array:
+        """The rotation that each surface has in its tree.
+
+        MuJoCo turns a mesh to its principal axes, where a terrain's boxes are loose. Its first geom turns it back.
+        """
+        turns = np.tile(np.eye(3), (len(self.surface_index), 1, 1))
+        first_geom = {surface: geom for geom, surface in reversed(list(enumerate(self.description.surface)))}
+        for i, mesh in enumerate(self.description.meshes):
+            if mesh in first_geom:
+                turns[i] = build.tighter_turn(mesh._vertices, mesh._faces, self.poses[1][first_geom[mesh]])
+        return turns
+
+    @cached_property
     def tables(self) -> tuple[Array, build.Surfaces]:
         scene, index = self.description, self.surface_index
+        position, rotation = self.poses[0], self.poses[1].copy()
         pool = build.encode_surfaces(
-            [(mesh._vertices, mesh._faces) for mesh in scene.meshes],
+            [((mesh._vertices @ self.turns[index[mesh]].T).astype(np.float32), mesh._faces) for mesh in scene.meshes],
             [(field._heights, field._extent) for field in index if isinstance(field, HeightField)],
         )
         half, kinds = np.zeros_like(scene.size), np.array(scene.kind, str)
@@ -98,17 +123,13 @@ class Encoding:
             if surface is not None:
                 low, high, root[geom] = pool.low[index[surface]], pool.high[index[surface]], pool.roots[index[surface]]
                 centre[geom], half[geom] = (low + high) / 2, (high - low) / 2
+                rotation[geom] = rotation[geom] @ self.turns[index[surface]].T
             if isinstance(surface, HeightField):
                 cells[geom] = np.subtract(surface._heights.shape[::-1], 1)
-        # Static geoms are placed in the world once; the others stay in their bodies.
-        anchor = np.where(scene.body_static[scene.body], scene.body, 0)
-        body_pos, body_quat, pos, quat = map(
-            torch.from_numpy, (scene.body_pos[anchor], scene.body_quat[anchor], scene.pos, scene.quat)
-        )
         geoms = build.encode_geoms(
             kind=np.array([_KERNEL_KINDS.get(kind, layout.ABSENT) for kind in scene.kind]),
-            rotation=rotations.matrix(rotations.normalise(rotations.multiply(body_quat, quat))).numpy(),
-            position=(body_pos + rotations.rotate(body_quat, pos)).numpy(),
+            rotation=rotation,
+            position=position,
             half=half,
             centre=centre,
             body=scene.body,

@@ -17,6 +17,7 @@ from torchray.scene.surfaces import HeightField
 from torchray_kernels import build, layout
 
 _SHAPES = {"size": (3,), "pos": (3,), "quat": (4,), "mesh": (), "visible": ()}
+_ENCODED = "variants surfaces anchors mesh_boxes mesh_roots mesh_turns is_plane is_mesh size_terms".split()  # noqa: SIM905
 
 
 def _size_terms(kind: str) -> Any:
@@ -63,6 +64,7 @@ class Variables(DeviceModule):
         self.anchors = self._own(torch.from_numpy(np.c_[scene.body_pos[anchor], scene.body_quat[anchor]]).float())
         self.mesh_boxes = self._own(torch.from_numpy(np.c_[pool.high - pool.low, pool.high + pool.low] / 2).float())
         self.mesh_roots = self._own(torch.from_numpy(pool.roots).int())
+        self.mesh_turns = self._own(torch.from_numpy(self.encoding.turns).float())
         kinds = [scene.kind[geom] for geom in ids]
         self.is_plane, self.is_mesh = (self._own(torch.from_numpy(np.isin(kinds, kind))) for kind in ("plane", "mesh"))
         self.size_terms = self._own(
@@ -139,7 +141,7 @@ class Variables(DeviceModule):
         reals, values = words.view(torch.float32), {name: getattr(self, name)[:, slots] for name in _SHAPES}
         usable = {name: self._usable(name, value, slots) for name, value in values.items()}
         quat = rotations.normalise(rotations.multiply(anchor_quat, values["quat"]))
-        reals[..., layout.GEOM_ROTATION : layout.GEOM_POSITION] = rotations.matrix(quat).flatten(2)
+        rotation = rotations.matrix(quat)
         reals[..., layout.GEOM_POSITION : layout.GEOM_HALF] = anchor_pos + rotations.rotate(anchor_quat, values["pos"])
         is_primitive, is_mesh = self.size_terms[slots].flatten(1).any(1), self.is_mesh[slots]
         half = reals[..., layout.GEOM_HALF : layout.GEOM_CENTRE]
@@ -148,6 +150,10 @@ class Variables(DeviceModule):
             mesh, box = values["mesh"] * usable["mesh"], reals[..., layout.GEOM_HALF : layout.GEOM_KIND]
             box.copy_(torch.where(is_mesh[:, None], self.mesh_boxes[mesh], box))
             words[..., layout.GEOM_ROOT] = torch.where(is_mesh, self.mesh_roots[mesh], words[..., layout.GEOM_ROOT])
+            # Not matmul, which autocast and TF32 would round.
+            unturned = (rotation[..., None, :] * self.mesh_turns[mesh][..., None, :, :]).sum(-1)
+            rotation = torch.where(is_mesh[:, None, None], unturned, rotation)
+        reals[..., layout.GEOM_ROTATION : layout.GEOM_POSITION] = rotation.flatten(2)
         shaped = (usable["size"] | ~is_primitive) & (usable["mesh"] | ~is_mesh)
         words[..., layout.GEOM_HIDDEN] = ~(values["visible"] & usable["pos"] & usable["quat"] & shaped)
 
@@ -175,8 +181,7 @@ class Variables(DeviceModule):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        encoded = ("variants", "surfaces", "anchors", "mesh_boxes", "mesh_roots", "is_plane", "is_mesh", "size_terms")
-        return {name: value for name, value in vars(self).items() if name not in encoded}
+        return {name: value for name, value in vars(self).items() if name not in _ENCODED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -9,6 +9,8 @@ from torchray_kernels import layout
 from torchray_kernels.build import binary, wide
 from torchray_kernels.build.binary import Array
 
+SAMPLED_TRIANGLES = 10_000
+
 
 class Surfaces(NamedTuple):
     """The pool, and for each mesh and then each height field its root and its box."""
@@ -32,6 +34,13 @@ def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[tupl
     for heights, extent in fields:
         parts.append(encode_field(heights, extent, sum(len(part.lines) for part in parts)))
     return Surfaces(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def tighter_turn(vertices: Array, faces: Array, rotation: Array) -> Array:
+    """This rotation if it clearly shrinks the triangles' boxes, and otherwise none."""
+    triangles = vertices[faces[:: len(faces) // SAMPLED_TRIANGLES + 1]].astype(np.float64)
+    turned, given = (binary.half_area(_boxes(points)).sum() for points in (triangles @ rotation.T, triangles))
+    return rotation if turned < 0.9 * given else np.eye(3)
 
 
 def _encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> Surfaces:
