@@ -31,7 +31,7 @@ _QUERY = (
     "Tensor geoms, Tensor surfaces, Tensor static_tree, Tensor moving, Tensor? body_pos, Tensor? body_quat, "
     "Tensor origins, Tensor directions, float min_distance, float max_distance, str outputs='distance hit', "
     "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
-    "Tensor? passed=None, Tensor? variants=None, str kernel_name='auto'"
+    "Tensor? passed=None, Tensor? variants=None, str kernel_name='auto', bool heading=False, int columns=0"
 )
 _library = torch.library.Library("torchray", "DEF")
 _library.define(f"cast({_QUERY}) -> Tensor[]")
@@ -63,6 +63,8 @@ class _Query:
         passed: Tensor | None = None,
         variants: Tensor | None = None,
         kernel_name: str = "auto",
+        heading: bool = False,
+        columns: int = 0,
     ) -> None:
         self.device, self.kernel, self.outputs = geoms.device, kernel_name, _output_names(outputs)
         self.geometry = Geometry(geoms, surfaces, static_tree, moving)
@@ -103,6 +105,8 @@ class _Query:
             self._spread("far", far, "envs, rays", (envs, rays)),
             self._spread("passed", passed, "envs, rays", (envs, rays)),
             self._spread("active", active, "envs", (envs,), torch.bool),
+            heading,
+            columns,
         )
 
     def _check_geometry(self) -> None:

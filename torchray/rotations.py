@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchray_kernels import layout
+
 
 def normalise(quat: Tensor) -> Tensor:
     """A zero quaternion becomes NaN, which the kernels treat as a bad pose."""
@@ -48,7 +50,7 @@ def heading(quat: Tensor) -> Tensor:
     """The turn about the vertical that gives the x axis its direction; with x upright, the y axis decides."""
     w, x, y, z = quat.unbind(-1)
     cos, sin = w * w + x * x - y * y - z * z, 2 * (w * z + x * y)
-    upright = cos * cos + sin * sin < 1e-8
+    upright = cos * cos + sin * sin < layout.UPRIGHT
     cos, sin = torch.where(upright, w * w - x * x + y * y - z * z, cos), torch.where(upright, 2 * (w * z - x * y), sin)
     half, zero = torch.atan2(sin, cos) / 2, torch.zeros_like(w)
     return torch.stack([half.cos(), zero, zero, half.sin()], -1)

@@ -96,5 +96,7 @@ ROUNDING = 2.0**-24
 RESCALE = 2.0**90
 # A ray that goes on past a geom does not meet it again within this distance, or within PADDING of the way so far.
 HOP_GAP = 1e-4
+# Where the square of its x axis's shadow is less than this, a frame takes its heading from its y axis.
+UPRIGHT = 1e-8
 # Adding this much of itself to a float32 gives the next one.
 NEXT_FLOAT = 1.001 * ROUNDING

@@ -33,6 +33,8 @@ class Rays(NamedTuple):
     # [envs, rays]: the id, as a float, of the geom last hit at `near`. Of geoms there, only higher ids can be hit.
     passed: Tensor | None = None
     active: Tensor | None = None  # [envs] bool: other rows are neither traced nor written
+    heading: bool = False  # of each frame's rotation, only the turn about the vertical counts
+    columns: int = 0  # a hint, which changes no result: the rays are the rows of an image this wide
 
 
 class Poses(NamedTuple):

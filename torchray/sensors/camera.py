@@ -14,11 +14,12 @@ from torchray.nn.clock import Tick
 from torchray.nn.image import Crop
 from torchray.nn.stage import Reading
 from torchray.scene import Scene
+from torchray.sensors.aim import Aim
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
 from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import FRAMES, Aim, Scan, Sensor, SensorOptions
+from torchray.sensors.sensor import FRAMES, Scan, Sensor, SensorOptions
 from torchray_kernels import layout
 
 
@@ -52,9 +53,6 @@ class DepthCamera(Sensor):
             checks.choice("frame", frame, FRAMES),
         )
         self.measure = next((name for name in self.outputs if name in ("depth", "range")), "range")
-        self._set_pixels(lens._pixels())
-        if ("depth" in self.outputs or limit == "depth") and ((self.cosines <= 0) & self.directions.any(-1)).any():
-            raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
         if limit == "depth":
             self.caster.max_distance = layout.MAX_LENGTH
         errors = self.randomize
@@ -64,6 +62,9 @@ class DepthCamera(Sensor):
                 torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point])
             )
             self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3))
+        self._set_pixels(lens._pixels())
+        if ("depth" in self.outputs or limit == "depth") and ((self.cosines <= 0) & self.directions.any(-1)).any():
+            raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"lens": asdict(self.lens), "limit": self.limit}
@@ -90,7 +91,7 @@ class DepthCamera(Sensor):
         if self.nominal_axis and self.rig.randomized:
             cosines = rotations.rotate(rotations.from_rpy(self.rig.errors[:, :, 1]), directions)[..., 0]
         far = self.max_distance / cosines.clamp(min=1e-9) if self.limit == "depth" else None
-        rays = Rays(*self._jittered(Rays(self.origin, directions), tick), frames.pos, frames.quat, None, far)
+        rays = Rays(*self._jittered(Rays(self.origin, directions), tick), *frames, far=far, columns=self.shape[-1])
         return Aim(
             rays, Rays(self.origin, self.directions), cosines if self.measure == "depth" else None, cosines=cosines
         )

@@ -26,8 +26,8 @@ class Held(NamedTuple):
     due: Tensor
 
 
-def _detached(tensor: Any) -> Any:
-    return None if tensor is None else tensor.detach()
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _kept(outputs: Sequence[str], hits: Tensors, into: Held | None) -> Tensors:
@@ -140,7 +140,7 @@ class SceneCaster(DeviceModule):
                 self.cull_backfaces,
             )
             return _kept(outputs, hits, into)
-        origins, directions, *optional = rays
+        origins, directions, *optional, heading, columns = rays
         limits = self.min_distance, self.max_distance
         geoms, surfaces, *trees = self.geometry
         # Variables move with whichever sensor moved last, so their pool is looked up anew.
@@ -157,10 +157,10 @@ class SceneCaster(DeviceModule):
             *limits,
             " ".join(outputs),
         )
-        query += self.cull_backfaces, *optional, poses.variants
+        query += self.cull_backfaces, *optional, poses.variants, self.kernel, heading, columns
         if into is None:
-            return dict(zip(outputs, torch.ops.torchray.cast.default(*query, self.kernel), strict=True))
-        torch.ops.torchray.cast_into.default([into.results[name] for name in outputs], into.due, *query, self.kernel)
+            return dict(zip(outputs, torch.ops.torchray.cast.default(*query), strict=True))
+        torch.ops.torchray.cast_into.default([into.results[name] for name in outputs], into.due, *query)
         return into.results
 
     def extra_repr(self) -> str:

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks, rotations
+from torchray import checks
 from torchray.errors import TorchrayError
 from torchray.nn.clock import Tick
 from torchray.scene import Scene
 from torchray.scene.surfaces import lengths
+from torchray.sensors.aim import Aim
 from torchray.sensors.mount import Mount
 from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
+from torchray.sensors.sensor import Sensor, SensorOptions, fingerprint
 from torchray_kernels import layout
 
 
@@ -72,13 +73,18 @@ class HeightScan(Sensor):
         own = {"alignment": self.alignment, "lift": self.lift, "tilt_rays": self.tilt_rays}
         return super().settings() | own | {"pattern": {"shape": self.shape, "fingerprint": fingerprint(self.points)}}
 
+    def _rigid(self) -> bool:
+        pos, quat = self.rig.nominal()
+        return self.alignment == "heading" and not pos.any() and not quat[..., 1:].any()
+
     def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
         nominal = Rays(self.points, self.down)
         origins, directions = self._jittered(nominal, tick)
         pos = frames.pos - self.lift * self.down if self.lift else frames.pos
         if self.alignment != "full":
-            quat = rotations.heading(frames.quat) if self.alignment == "heading" else self.level
-            return Aim(Rays(origins, directions, pos, quat), nominal, None, self.level_offset)
+            heading = self.alignment == "heading"
+            rays = Rays(origins, directions, pos, frames.quat if heading else self.level, heading=heading)
+            return Aim(rays, nominal, None, self.level_offset)
         offsets, tilted = Rays(self.points, self.down, torch.zeros_like(pos), frames.quat).in_world()
         offset = -(self.lift + offsets[..., 2])
         rays = Rays(origins, directions, pos, frames.quat)

@@ -16,10 +16,11 @@ from torchray.nn.clock import Tick
 from torchray.nn.stage import Reading
 from torchray.patterns import Beams
 from torchray.scene import Scene
+from torchray.sensors.aim import Aim
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.mount import Mount
 from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import FRAMES, Aim, Scan, Sensor, SensorOptions, fingerprint
+from torchray.sensors.sensor import FRAMES, Scan, Sensor, SensorOptions, fingerprint
 
 
 class Lidar(Sensor):
@@ -81,6 +82,9 @@ class Lidar(Sensor):
         pattern = {"shape": (self.scans, *self.shape), "fingerprint": fingerprint(self.directions + self.origins)}
         return super().settings() | {"pattern": pattern}
 
+    def _rigid(self) -> bool:
+        return self.scans == 1 and not self.sweep
+
     def _current(self, table: Tensor, tick: Tick | None) -> Tensor:
         """Each environment's row of a table by scan."""
         return (
@@ -95,13 +99,14 @@ class Lidar(Sensor):
         nominal = Rays(self.origins, self._current(self.directions, tick))
         origins, directions = self._jittered(nominal, tick)
         if not self.sweep or tick is None:
-            return Aim(Rays(origins, directions, frames.pos, frames.quat), nominal)
+            return Aim(Rays(origins, directions, *frames, columns=self.shape[-1]), nominal)
         now = torch.cat(frames, -1)
         start = update_rows(self.sweep_start, tick.advance, torch.where(tick.reset[:, None, None], now, self.sweep_end))
         self.sweep_end.copy_(now.detach())
         pos = (start[..., :3] + self.moments * (frames.pos - start[..., :3])).index_select(1, self.firing)
         quat = rotations.slerp(start[..., 3:], frames.quat, self.moments).index_select(1, self.firing)
-        return Aim(Rays(pos + rotations.rotate(quat, origins), rotations.rotate(quat, directions)), nominal)
+        swept = Rays(pos + rotations.rotate(quat, origins), rotations.rotate(quat, directions), columns=self.shape[-1])
+        return Aim(swept, nominal)
 
     def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
         if name != "sectors":

@@ -24,6 +24,8 @@ class Rays(NamedTuple):
     near: Tensor | None = None
     far: Tensor | None = None
     passed: Tensor | None = None
+    heading: bool = False
+    columns: int = 0
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self.origins, self.directions, self.frame_pos, self.frame_quat
@@ -40,6 +42,7 @@ class Rays(NamedTuple):
         origins, directions = torch.broadcast_tensors(self.origins, self.directions)
         if self.frame_pos is None or self.frame_quat is None:
             return origins, directions
-        quat = self.frame_quat[:, :, None]
+        quat = rotations.normalise(self.frame_quat)
+        quat = (rotations.heading(quat) if self.heading else quat)[:, :, None]
         origins = self.frame_pos[:, :, None] + rotations.rotate(quat, origins[:, None])
         return origins.flatten(1, 2), rotations.rotate(quat, directions[:, None]).flatten(1, 2)

@@ -15,6 +15,7 @@ from torchray.nn.clock import Clock, Tick
 from torchray.nn.stage import Reading
 from torchray.rows import Rows
 from torchray.scene import Scene
+from torchray.sensors.aim import Aim, FixedAim, filled, measure
 from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.mount import Mount
@@ -45,19 +46,9 @@ class SensorOptions(TypedDict, total=False):
     keys: Mapping[str, Key] | None
 
 
-class Aim(NamedTuple):
-    """A sensor's rays for one frame. Its measurement is distance * gain + offset."""
-
-    rays: Rays
-    nominal: Rays  # in the sensor's frame, as it believes them to be
-    gain: Tensor | None = None
-    offset: Tensor | None = None
-    cosines: Any = None  # of a camera's rays with its axis
-
-
 class Scan(NamedTuple):
     aim: Aim
-    frames: Frames
+    frames: Any  # the mounts in the world, unless the aim is fixed
     hits: Tensors
     tick: Tick | None
 
@@ -149,6 +140,7 @@ class Sensor(KeyedModule):
 
     def _allocate(self) -> None:
         """The last step of construction, once `shape` is known."""
+        self.fixed_aim = self._fixed_aim()
         if self.clock is None:
             return
         envs, rays, mounts = self.clock.num_envs, math.prod(self.shape), len(self.rig.static)
@@ -159,6 +151,17 @@ class Sensor(KeyedModule):
         for name, deviation in self._jitters().items():
             if deviation:
                 setattr(self, name, self._own(torch.zeros(envs, rays // mounts, 3)))
+
+    def _fixed_aim(self) -> FixedAim | None:
+        rig = self.rig
+        plain = rig.static == (False,) and rig.live_mounts is None and self.randomize == Randomization()
+        if not plain or set(self.outputs) & set(VECTORS) or not self._rigid():
+            return None
+        return FixedAim(self._aim(rig.nominal(), None), int(rig.bodies), self.caster.max_distance, self.fill)
+
+    def _rigid(self) -> bool:
+        """Whether the rays stay put in the mount's body, or in that body's heading."""
+        return True
 
     def _jitters(self) -> dict[str, float]:
         errors = self.randomize
@@ -190,23 +193,26 @@ class Sensor(KeyedModule):
     def _scan(self, inputs: Tensors, envs: int, tick: Tick | None) -> tuple[Scan, Reading]:
         """Cast. `tick` is the sensor's own, or None if it has no state."""
         poses = self.caster.poses(inputs, envs)
-        frames, into = self.rig(poses, envs, tick), None
+        frames, into, fixed = None, None, self.fixed_aim
         if tick is not None:
-            frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))
             into = Held({name: getattr(self, f"held_{name}") for name in self._traced}, tick.due)
-        aim = self._aim(frames, tick)
+        if fixed is not None:
+            aim = fixed.on(inputs["body_pos"], inputs["body_quat"])
+        else:
+            frames = self.rig(poses, envs, tick)
+            if tick is not None:
+                frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))
+            aim = self._aim(frames, tick)
         hits = self.caster.cast(self._traced, poses, aim.rays, into)
-        value, valid = hits["distance"], hits["hit"]
+        value, valid = measure(hits["distance"], aim), hits["hit"]
         if self.blind_distance:
-            valid = valid & (value >= self.blind_distance)
+            valid = valid & (hits["distance"] >= self.blind_distance)
         elif into is not None:
             valid = valid.clone()
-        if aim.gain is not None:
-            value = value * aim.gain
-        if aim.offset is not None:
-            value = value + aim.offset
-        if value is not hits["distance"] or valid is not hits["hit"] or self.fill != self.caster.max_distance:
-            value = torch.where(valid, value, self.fill)
+        if self.blind_distance or not aim.misses_filled:
+            value = filled(valid, value, self.fill) if fixed is not None else torch.where(valid, value, self.fill)
+        elif into is not None and value is hits["distance"]:
+            value = value.clone()
         return Scan(aim, frames, hits, tick), Reading(
             value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape), self.fill
         )

@@ -80,6 +80,15 @@ def _rotation(pos: Tensor, quat: Tensor) -> Tensor:
     return rotation.where(good[..., None, None], torch.nan)
 
 
+def _heading(rotation: Tensor) -> Tensor:
+    up = rotation.new_tensor([0, 0, 1]).expand_as(rotation[..., 0])
+    forward = rotation[..., 0] * (1 - up)
+    upright = forward.square().sum(-1, keepdim=True) < layout.UPRIGHT
+    forward = torch.where(upright, torch.linalg.cross(rotation[..., 1], up), forward)
+    forward = forward / forward.norm(dim=-1, keepdim=True)
+    return torch.stack([forward, torch.linalg.cross(up, forward), up], -1)
+
+
 def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Origins, unit directions and both limits. A bad ray is zero, with an empty range."""
     origin, direction = rays.origins.double(), rays.directions.double()
@@ -89,7 +98,8 @@ def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     near = near if rays.near is None else near.maximum(rays.near)
     far = far if rays.far is None else far.minimum(rays.far)
     if rays.frame_pos is not None and rays.frame_quat is not None:
-        turn = _rotation(rays.frame_pos, rays.frame_quat).mT
+        turn = _rotation(rays.frame_pos, rays.frame_quat)
+        turn = (_heading(turn) if rays.heading else turn).mT
         origin = (origin[:, None] @ turn + rays.frame_pos[:, :, None]).flatten(1, 2)
         direction = (direction[:, None] @ turn).flatten(1, 2)
         near, far = near.repeat(1, turn.shape[1]), far.repeat(1, turn.shape[1])

@@ -35,6 +35,8 @@ class Call:
     min_distance: float
     max_distance: float
     cull_backfaces: int
+    heading: int
+    columns: int  # a multiple of 4, or zero
     bodies: int
     frames: int
     rays: int

@@ -9,7 +9,7 @@ from torchray_kernels.warp.geoms import walk_geoms
 from torchray_kernels.warp.lanes import PACKET
 from torchray_kernels.warp.loading import Chunk, load_packet
 from torchray_kernels.warp.memory import Memory, flag, part, present, take_ticket
-from torchray_kernels.warp.poses import Pose, load_pose, place_moving_geoms
+from torchray_kernels.warp.poses import Pose, heading_of, load_pose, place_moving_geoms
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.sorting import is_unordered, sort_rays
 from torchray_kernels.warp.surfaces import drain
@@ -35,6 +35,8 @@ def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) ->
     chunk = Chunk(env, start, wp.min(call.chunk, call.rays - start), Pose(wp.mat33(), wp.vec3(), True), False)
     if present(call.frame_pos):
         chunk.frame = load_pose(call.frame_pos, call.frame_quat, env, frame)
+        if call.heading != 0:
+            chunk.frame.rotation = heading_of(chunk.frame.rotation)
     if is_unordered(call, scratch, chunk):
         sort_rays(call, scratch, chunk)
         chunk.sorted = True
@@ -46,7 +48,7 @@ def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) ->
     out = (env * call.frames + frame) * call.rays + start
     at = int(0)
     while at < chunk.rays:
-        write_packet(call, scratch, chunk, at, out + at)
+        write_packet(call, scratch, chunk, at, out)
         at += PACKET
 
 

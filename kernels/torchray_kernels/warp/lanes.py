@@ -13,6 +13,8 @@ import warp as wp
 from torchray_kernels import layout
 
 PACKET = 16
+# A packet is four runs of four rays, which lie one after another or form a tile of an image.
+RUN = 4
 Lanes: Any = wp.types.vector(PACKET, wp.float32)
 Slots: Any = wp.types.vector(layout.WIDTH, wp.float32)
 

@@ -13,7 +13,7 @@ from torchray_kernels.query import Geometry, Hits, Poses, Rays
 from torchray_kernels.warp import room
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.kernel import work
-from torchray_kernels.warp.lanes import PACKET
+from torchray_kernels.warp.lanes import PACKET, RUN
 from torchray_kernels.warp.sorting import hilbert_curve
 from torchray_kernels.warp.threads import ThreadedKernel, available_threads
 
@@ -37,6 +37,10 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     wanted_chunks = -(-TASKS_PER_THREAD * threads // (envs * frames)) if threads > 1 else 1
     chunks = max(min(wanted_chunks, per_frame // MIN_RAYS_PER_THREAD), -(-per_frame // room.MAX_CHUNK))
     chunk = -(-per_frame // (chunks * PACKET)) * PACKET
+    # Any width gives the same results, and one that is nearly right still gives tiles of neighbours.
+    columns = (rays.columns + RUN // 2) // RUN * RUN if 0 < RUN * rays.columns <= chunk else 0
+    if 0 < RUN * columns < chunk:
+        chunk -= chunk % (RUN * columns)
     tickets = (ctypes.c_int * 2)()
     inputs = (
         rays.origins,
@@ -58,6 +62,8 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         rays.min_distance,
         rays.max_distance,
         rays.cull_backfaces,
+        rays.heading,
+        columns,
         0 if poses.pos is None else poses.pos.shape[1],
         frames,
         per_frame,

@@ -8,6 +8,7 @@ from torchray_kernels.warp.boxes import put_slopes
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import (
     PACKET,
+    RUN,
     Lanes,
     absolute,
     at_most,
@@ -44,6 +45,15 @@ class Chunk:
 
 
 @struct
+class Source:
+    """Where a packet's rays lie in their chunk."""
+
+    first: int
+    gap: int  # between the starts of its runs
+    sorted: bool  # then `first` is a place in SOURCES
+
+
+@struct
 class Loaded:
     origin: Triple
     direction: Triple
@@ -51,24 +61,37 @@ class Loaded:
 
 
 @wp.func
-def load_values(memory: Memory, scratch: Memory, chunk: Chunk, at: int, axis: int, sorted: bool) -> Lanes:
-    start = chunk.env * memory.env_stride + chunk.start * memory.item_stride + axis * memory.axis_stride
-    if sorted:
-        return gather(memory, start, memory.item_stride, scratch, room.SOURCES + at)
-    return load_strided(memory, start + at * memory.item_stride, memory.item_stride, wp.min(PACKET, chunk.rays - at))
+def tile_at(call: Call, chunk: Chunk, at: int) -> Source:
+    """Tiles run along each whole band of four rows. Any other rays stay as they come."""
+    if call.columns != 0 and not chunk.sorted:
+        band = at - at % (RUN * call.columns)
+        if band + RUN * call.columns <= chunk.rays:
+            return Source(band + (at - band) // RUN, call.columns, False)
+    return Source(at, RUN, False)
 
 
 @wp.func
-def load_triple(memory: Memory, scratch: Memory, chunk: Chunk, at: int, sorted: bool) -> Triple:
-    start = chunk.env * memory.env_stride + (chunk.start + at) * memory.item_stride
+def load_values(memory: Memory, scratch: Memory, chunk: Chunk, source: Source, axis: int) -> Lanes:
+    start = chunk.env * memory.env_stride + chunk.start * memory.item_stride + axis * memory.axis_stride
+    if source.sorted:
+        return gather(memory, start, memory.item_stride, scratch, room.SOURCES + source.first)
+    n = wp.min(PACKET, chunk.rays - source.first)
+    return load_strided(memory, start + source.first * memory.item_stride, source.gap, memory.item_stride, n)
+
+
+@wp.func
+def load_triple(memory: Memory, scratch: Memory, chunk: Chunk, source: Source) -> Triple:
+    at = chunk.env * memory.env_stride + (chunk.start + source.first) * memory.item_stride
     if memory.item_stride == 0:
-        return triple_of(memory, start, memory.axis_stride)
-    if not sorted and chunk.rays - at >= PACKET and memory.item_stride == 3 and memory.axis_stride == 1:
-        return Triple(load_axis(memory, start, 0), load_axis(memory, start, 1), load_axis(memory, start, 2))
+        return triple_of(memory, at, memory.axis_stride)
+    packed = memory.item_stride == 3 and memory.axis_stride == 1
+    if packed and not source.sorted and chunk.rays - source.first >= PACKET:
+        gap = source.gap
+        return Triple(load_axis(memory, at, gap, 0), load_axis(memory, at, gap, 1), load_axis(memory, at, gap, 2))
     return Triple(
-        load_values(memory, scratch, chunk, at, 0, sorted),
-        load_values(memory, scratch, chunk, at, 1, sorted),
-        load_values(memory, scratch, chunk, at, 2, sorted),
+        load_values(memory, scratch, chunk, source, 0),
+        load_values(memory, scratch, chunk, source, 1),
+        load_values(memory, scratch, chunk, source, 2),
     )
 
 
@@ -88,9 +111,9 @@ def unit(a: Triple, kept: int) -> Triple:
 
 
 @wp.func
-def load_rays(call: Call, scratch: Memory, chunk: Chunk, at: int, sorted: bool) -> Loaded:
-    origin = load_triple(call.origins, scratch, chunk, at, sorted)
-    direction = load_triple(call.directions, scratch, chunk, at, sorted)
+def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source) -> Loaded:
+    origin = load_triple(call.origins, scratch, chunk, source)
+    direction = load_triple(call.directions, scratch, chunk, source)
     good = at_most(absolute(dot(direction, direction) - 1.0), UNIT_ERROR)
     if good != EVERY_LANE:
         direction = unit(direction, good)
@@ -110,7 +133,9 @@ def among(mask: int, a: Lanes) -> Lanes:
 @wp.func
 def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
     """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything."""
-    ray = load_rays(call, scratch, chunk, at, chunk.sorted)
+    source = tile_at(call, chunk, at)
+    source.sorted = chunk.sorted
+    ray = load_rays(call, scratch, chunk, source)
     origin = ray.origin
     direction = ray.direction
     if ray.good != EVERY_LANE:
@@ -120,11 +145,11 @@ def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int)
     near = lanes(call.min_distance)
     far = lanes(call.max_distance)
     if present(call.near):
-        near = maximum(near, load_values(call.near, scratch, chunk, at, 0, chunk.sorted))
+        near = maximum(near, load_values(call.near, scratch, chunk, source, 0))
     if present(call.far):
-        far = minimum(far, load_values(call.far, scratch, chunk, at, 0, chunk.sorted))
+        far = minimum(far, load_values(call.far, scratch, chunk, source, 0))
     if present(call.passed):
-        put_lanes(scratch, packet + room.PASSED, load_values(call.passed, scratch, chunk, at, 0, chunk.sorted))
+        put_lanes(scratch, packet + room.PASSED, load_values(call.passed, scratch, chunk, source, 0))
     mask = ray.good & at_most(near, far) & less(lane_numbers(), float(chunk.rays - at))
     put_fields(scratch, packet + room.ORIGIN, origin)
     put_fields(scratch, packet + room.DIRECTION, direction)

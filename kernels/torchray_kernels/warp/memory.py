@@ -64,27 +64,32 @@ def load_lanes(memory: Memory, at: int) -> Lanes: ...
 def load_slots(memory: Memory, at: int) -> Slots: ...
 
 
-_EVERY_THIRD = """F a, b, c, x;
-__builtin_memcpy(&a, p, 64); __builtin_memcpy(&b, p + 16, 64); __builtin_memcpy(&c, p + 32, 64);
+_EVERY_THIRD = """typedef float F4 __attribute__((ext_vector_type(4))); F4 part[12]; F a, b, c, x;
+if (gap == 4) { __builtin_memcpy(&a, p, 64); __builtin_memcpy(&b, p + 16, 64); __builtin_memcpy(&c, p + 32, 64); }
+else {
+#pragma unroll
+    for (int k = 0; k < 12; ++k) __builtin_memcpy(part + k, p + 3 * gap * (k / 3) + 4 * (k % 3), 16);
+#define JOIN(v, k) v.lo.lo = part[k]; v.lo.hi = part[k + 1]; v.hi.lo = part[k + 2]; v.hi.hi = part[k + 3];
+    JOIN(a, 0) JOIN(b, 4) JOIN(c, 8)
+}
 #pragma unroll
 for (int k = 0; k < 16; ++k) { int i = 3 * k + axis; x[k] = i < 16 ? a[i & 15] : i < 32 ? b[i & 15] : c[i & 15]; }
 return __builtin_bit_cast(V, x);"""
+# How far n lanes reach when their runs start `gap` items apart. Only a full packet has a gap other than 4.
+_ITEMS = "(3 * gap + n - 12)"
+_STRIDED = """float x[16];
+if (n == 16 && stride == 1) for (int k = 0; k < 4; ++k) __builtin_memcpy(x + 4 * k, p + k * gap, 16);
+else for (int k = 0; k < 16; ++k) x[k] = p[(k < n ? (k >> 2) * gap + (k & 3) : 0) * stride];
+return __builtin_bit_cast(V, x);"""
 
 
-@wp.func_native(snippet(Lanes, _span(3 * PACKET) + _EVERY_THIRD))
-def load_axis(memory: Memory, at: int, axis: int) -> Lanes:
-    """One coordinate of 16 consecutive vectors. With a constant `axis` this is two shuffles."""
+@wp.func_native(snippet(Lanes, _span("9 * gap + 12") + _EVERY_THIRD))
+def load_axis(memory: Memory, at: int, gap: int, axis: int) -> Lanes:
+    """One coordinate of a packet's vectors."""
 
 
-@wp.func_native(
-    snippet(
-        Lanes,
-        _span("(n - 1) * stride + 1", "float")
-        + "float x[16]; for (int k = 0; k < 16; ++k) x[k] = p[(k < n ? k : 0) * stride];"
-        + "return __builtin_bit_cast(V, x);",
-    )
-)
-def load_strided(memory: Memory, at: int, stride: int, n: int) -> Lanes:
+@wp.func_native(snippet(Lanes, _span(f"({_ITEMS} - 1) * stride + 1", "float") + _STRIDED))
+def load_strided(memory: Memory, at: int, gap: int, stride: int, n: int) -> Lanes:
     """The lanes past `n` repeat the first."""
 
 
@@ -103,7 +108,9 @@ def gather(memory: Memory, start: int, stride: int, list: Memory, indices: int) 
 
 _EXTREMES = f"""assert(source >= 0 && source + 15 * stride + 16 <= memory.size); F low[16], high[16];
 #pragma unroll
-for (int k = 0; k < 16; ++k) {{ __builtin_memcpy(low + k, (int*)memory.address + source + k * stride, 64); high[k] = low[k]; }}
+for (int k = 0; k < 16; ++k) {{
+    __builtin_memcpy(low + k, (int*)memory.address + source + k * stride, 64); high[k] = low[k];
+}}
 #define EVEN(v) __builtin_shufflevector(v[2 * k], v[2 * k + 1], {str([*range(0, 32, 2)])[1:-1]})
 #define ODD(v) __builtin_shufflevector(v[2 * k], v[2 * k + 1], {str([*range(1, 32, 2)])[1:-1]})
 #pragma unroll
@@ -137,21 +144,25 @@ def put_lanes(memory: Memory, at: int, value: Lanes) -> None: ...
 def put_slots(memory: Memory, at: int, value: Slots) -> None: ...
 
 
-_FIRST_N = "if (n == 16) __builtin_memcpy(p, &x, sizeof x); else for (int k = 0; k < n; ++k) p[k] = x[k];"
+_FIRST_N = """
+#define PUT(k, run) { auto copy = run; __builtin_memcpy(p + k * gap, &copy, sizeof copy); }
+if (n < 16) for (int k = 0; k < n; ++k) p[k] = x[k];
+else if (gap == 4) __builtin_memcpy(p, &x, sizeof x);
+else { PUT(0, x.lo.lo) PUT(1, x.lo.hi) PUT(2, x.hi.lo) PUT(3, x.hi.hi) }"""
 
 
-@wp.func_native(snippet(Lanes, f"{_span('n')} I x = __builtin_bit_cast(I, value); {_FIRST_N}"))
-def put_first_lanes(memory: Memory, at: int, value: Lanes, n: int) -> None: ...
+@wp.func_native(snippet(Lanes, f"{_span(_ITEMS)} I x = __builtin_bit_cast(I, value); {_FIRST_N}"))
+def put_first_lanes(memory: Memory, at: int, gap: int, value: Lanes, n: int) -> None: ...
 
 
 @wp.func_native(
     snippet(
         Lanes,
-        f"{_span('n', 'char')} typedef char C __attribute__((ext_vector_type(16)));"
+        f"{_span(_ITEMS, 'char')} typedef char C __attribute__((ext_vector_type(16)));"
         f"C x = __builtin_convertvector(__builtin_bit_cast(B, (Bits)mask), C) & 1; {_FIRST_N}",
     )
 )
-def put_flags(memory: Memory, at: int, mask: int, n: int) -> None: ...
+def put_flags(memory: Memory, at: int, gap: int, mask: int, n: int) -> None: ...
 
 
 @wp.func_native(f"{_span(1)} return __atomic_fetch_add(p, 1, __ATOMIC_RELAXED);")

@@ -47,6 +47,15 @@ def load_pose(pos: Memory, quat: Memory, env: int, item: int) -> Pose:
 
 
 @wp.func
+def heading_of(rotation: wp.mat33) -> wp.mat33:
+    forward = wp.vec2(rotation[0, 0], rotation[1, 0])
+    if wp.length_sq(forward) < layout.UPRIGHT:
+        forward = wp.vec2(rotation[1, 1], -rotation[0, 1])
+    forward = wp.normalize(forward)
+    return wp.mat33(forward[0], -forward[1], 0.0, forward[1], forward[0], 0.0, 0.0, 0.0, 1.0)
+
+
+@wp.func
 def record_pose(records: Memory, record: int) -> Pose:
     at = record + layout.GEOM_ROTATION
     rows = wp.matrix_from_rows(load_vec3(records, at, 1), load_vec3(records, at + 3, 1), load_vec3(records, at + 6, 1))

@@ -6,8 +6,8 @@ from torchray_kernels import layout
 from torchray_kernels.warp import room
 from torchray_kernels.warp.boxes import line_start
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import PACKET, Lanes, int_bits, less, select
-from torchray_kernels.warp.loading import Chunk, load_rays
+from torchray_kernels.warp.lanes import PACKET, RUN, Lanes, int_bits, less, select
+from torchray_kernels.warp.loading import Chunk, load_rays, tile_at
 from torchray_kernels.warp.memory import (
     Memory,
     gather,
@@ -114,23 +114,25 @@ def in_given_order(scratch: Memory, chunk: Chunk, row: int, at: int) -> Lanes:
 
 
 @wp.func
-def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, out: int) -> None:
+def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, chunk_out: int) -> None:
     n = wp.min(PACKET, chunk.rays - at)
+    tile = tile_at(call, chunk, at)
+    out = chunk_out + tile.first
     geom = in_given_order(scratch, chunk, room.BEST_GEOM, at)
     hit = less(geom, room.NO_GEOM)
     if present(call.distance):
         distance = in_given_order(scratch, chunk, room.BEST_DISTANCE, at)
-        put_first_lanes(call.distance, out, select(hit, distance, call.max_distance), n)
+        put_first_lanes(call.distance, out, tile.gap, select(hit, distance, call.max_distance), n)
     if present(call.hit):
-        put_flags(call.hit, out, hit, n)
+        put_flags(call.hit, out, tile.gap, hit, n)
     if present(call.geom_id):
-        put_first_lanes(call.geom_id, out, int_bits(select(hit, geom, -1.0)), n)
+        put_first_lanes(call.geom_id, out, tile.gap, int_bits(select(hit, geom, -1.0)), n)
     if present(call.point) or present(call.normal) or present(call.body_id) or present(call.face_id):
-        loaded = load_rays(call, scratch, chunk, at, False)
+        loaded = load_rays(call, scratch, chunk, tile)
         put_fields(scratch, room.DESCRIBED + room.ORIGIN, zero_outside(loaded.good, loaded.origin))
         put_fields(scratch, room.DESCRIBED + room.DIRECTION, zero_outside(loaded.good, loaded.direction))
         for lane in range(n):
             ray = int(at + lane)
             if chunk.sorted:
                 ray = word(scratch, room.PLACES + ray)
-            describe(call, scratch, ray, lane, out + lane)
+            describe(call, scratch, ray, lane, out + lane // RUN * tile.gap + lane % RUN)

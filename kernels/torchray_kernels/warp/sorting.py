@@ -6,6 +6,7 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import (
     PACKET,
+    RUN,
     Lanes,
     absolute,
     fma,
@@ -20,7 +21,7 @@ from torchray_kernels.warp.lanes import (
     select,
     whole,
 )
-from torchray_kernels.warp.loading import Chunk, load_triple, size_of
+from torchray_kernels.warp.loading import Chunk, Source, load_triple, size_of
 from torchray_kernels.warp.memory import Memory, put_lanes, put_word, word
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.rays import Triple, scale
@@ -48,7 +49,7 @@ def hilbert_curve() -> list[int]:
 
 @wp.func
 def on_octahedron(call: Call, scratch: Memory, chunk: Chunk, at: int) -> Triple:
-    direction = load_triple(call.directions, scratch, chunk, at, False)
+    direction = load_triple(call.directions, scratch, chunk, Source(at, RUN, False))
     return scale(direction, 1.0 / size_of(direction))
 
 
