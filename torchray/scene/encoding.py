@@ -141,6 +141,9 @@ class Encoding:
 
 
 def _aligned(words: Array) -> Tensor:
-    """As a tensor that starts on a cache line, which torch's allocations do and NumPy's may not."""
-    tensor = torch.from_numpy(words)
-    return tensor.clone() if tensor.data_ptr() % (4 * layout.LINE) else tensor
+    """As a tensor that starts on a cache line. NumPy holds it, because NumPy asks for huge pages."""
+    if words.ctypes.data % (4 * layout.LINE):
+        room = np.empty(words.size + layout.LINE, words.dtype)
+        moved = room[-room.ctypes.data // 4 % layout.LINE :][: words.size].reshape(words.shape)
+        moved[...], words = words, moved
+    return torch.from_numpy(words)

@@ -28,8 +28,8 @@ from torchray_kernels.warp.rays import (
 from torchray_kernels.warp.surfaces import drain
 
 # What the bundle pays to open a node, in single rays' steps: once, and for each packet. Starting costs more.
-NODE_COST = 6
-PACKET_COST = 3
+NODE_COST = 20
+PACKET_COST = 5
 START_COST = 48
 INDEX_BITS = room.MAX_ENTRIES - 1
 

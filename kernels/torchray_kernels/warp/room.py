@@ -14,7 +14,7 @@ QUEUE_PACKETS = 32
 # Each level leaves up to seven slots waiting, and a push writes eight words.
 STACK = (layout.WIDTH - 1) * layout.MAX_DEPTH + 2 * layout.WIDTH
 # A ray keeps this many of the places where it enters a surface's tree. In place of any more, it gets the root.
-KEPT_ENTRIES = 6
+KEPT_ENTRIES = 4
 MAX_ENTRIES = 1024
 # Unordered rays are sorted by their cell in a square map of directions, this many cells wide.
 CELLS = 64
