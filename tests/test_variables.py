@@ -7,12 +7,13 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 from tensordict import TensorDict
 
 import torchray
 from benchmarks.workloads import mj_ray_geom
 from tests.conftest import Kernel
-from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, X, cast, close, floats, posed, run, state_from
+from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, X, cast, close, floats, grid_mesh, posed, run, state_from
 from tests.test_random_scenes import KINDS, random_world
 from torchray import HeightField, Mesh, Scene, TorchrayError, UnsupportedError
 
@@ -156,3 +157,17 @@ def test_changes_that_would_be_lost_or_misread_are_refused():
         scene.set_geom("ball", size=torch.tensor([0.1, 0.2, 0.3]))
     with pytest.raises(torchray.TorchrayError, match="make a mask bool"):
         scene.set_geom("ball", rows=[0, 1, 1], visible=False)
+
+
+def test_a_mesh_that_is_turned_in_its_tree_keeps_its_place_in_every_geom(kernel):
+    x = np.linspace(-1, 1, 9)
+    level = grid_mesh(x, x, 0.02 * np.sin(5 * x))
+    askew = Rotation.from_rotvec([0.5, 0.7, 0.2])
+    mesh, upright = Mesh(askew.apply(level.vertices), level.faces), askew.inv().as_quat(scalar_first=True)
+    shapes = {"pos": [(0, 0, 0), (3, 0, 0), (6, 0, 0)], "quat": [upright, (1, 0, 0, 0), upright]}
+    scene = Scene.from_arrays([mesh, mesh, level], **shapes).with_variables(num_envs=1, geoms=[2])
+    scene.set_geom(2, mesh=0)
+    assert np.ptp(scene.geometry().geoms[0].view(torch.float32)[:9].numpy() - np.eye(3).ravel()) < 1e-6
+    points = np.c_[x[1:-1], np.full(7, 0.1), 0.02 * np.sin(5 * x[1:-1])]
+    targets = np.r_[points, askew.apply(points) + np.array([3, 0, 0]), points + np.array([6, 0, 0])]
+    close(cast(kernel, scene, targets + np.array([0, 0, 2]), DOWN)["distance"], 2)

@@ -12,6 +12,7 @@ from torchray import checks
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray_kernels import layout
 from torchray_kernels.query import Geometry, Hits, Kernel, Poses, Rays
+from torchray_kernels.verify import Inconsistent, verify
 
 OUTPUTS = {
     "distance": (torch.float32, ()),
@@ -67,7 +68,7 @@ class _Query:
         columns: int = 0,
     ) -> None:
         self.device, self.kernel, self.outputs = geoms.device, kernel_name, _output_names(outputs)
-        self.geometry = Geometry(geoms, surfaces, static_tree, moving)
+        self.geometry, self.variants = Geometry(geoms, surfaces, static_tree, moving), variants
         self._check_geometry()
         check_range(min_distance, max_distance)
         if (frame_pos is None) != (frame_quat is None) or (body_pos is None) != (body_quat is None):
@@ -153,10 +154,41 @@ class _Query:
                 f"{self.shape[0]} environments of {self.shape[1]} rays are more than the "
                 f"{MAX_ELEMENTS // 3:,} rays of one call; cast them in batches"
             )
+        for tensor in (*self.poses, *self.rays):
+            if isinstance(tensor, Tensor) and tensor.untyped_storage().nbytes() > MAX_ELEMENTS:
+                span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+                if span >= MAX_ELEMENTS:
+                    raise UnsupportedError(
+                        f"an input of shape {list(tensor.shape)} spans more than {MAX_ELEMENTS:,} elements; "
+                        "make it contiguous, or cast in batches"
+                    )
+
+    def check_contents(self) -> None:
+        bodies, given = check_geometry(self.geometry, self.variants), self.poses.pos
+        if bodies > (0 if given is None else given.shape[1]):
+            raise TorchrayError(f"the scene has moving geoms, so body_pos and body_quat need {bodies} bodies or more")
 
     def run(self, results: Sequence[Tensor]) -> None:
+        if self.rays.heading and kernel_for(self.kernel, self.device.type) == "triton":  # TRANSITION
+            from torchray import rotations
+
+            quat = rotations.heading(rotations.normalise(self.rays.frame_quat))
+            self.rays = self.rays._replace(frame_quat=quat, heading=False)
         hits = Hits(**dict(zip(self.outputs, results, strict=True)))
         _load_kernel(self.kernel, self.device.type)(self.geometry, self.rays, self.poses, hits)
+
+
+def check_geometry(geometry: Geometry, variants: Tensor | None) -> int:
+    """Returns how many bodies need poses."""
+    # A graph cannot read from the device while it is captured, but its warm-up has been through here.
+    if geometry.geoms.is_cuda and torch.cuda.is_current_stream_capturing():
+        return 0
+    try:
+        return verify(geometry, variants)
+    except Inconsistent as error:
+        raise TorchrayError(
+            f"{error}; pass scene.geometry(device) and scene.variants of one scene, unchanged"
+        ) from None
 
 
 def check_range(min_distance: float, max_distance: float) -> None:
@@ -204,6 +236,7 @@ def _load_kernel(name: str, device: str) -> Kernel:
 def _cast(*arguments: Any) -> list[Tensor]:
     query = _Query(None, *arguments)
     query.check_size()
+    query.check_contents()
     results = query.allocate()
     query.run(results)
     return results
@@ -212,7 +245,11 @@ def _cast(*arguments: Any) -> list[Tensor]:
 def _cast_into(results: list[Tensor], *arguments: Any) -> None:
     query = _Query(*arguments)
     query.check_size()
+    query.check_contents()
     query.check_results(results)
+    read = {tensor.untyped_storage().data_ptr() for tensor in (*query.geometry, query.variants) if tensor is not None}
+    if any(result.numel() and result.untyped_storage().data_ptr() in read for result in results):
+        raise TorchrayError("results must not share memory with the geometry")
     query.run(results)
 
 

@@ -31,6 +31,9 @@ NODE_PARENT = 60  # its line
 IN_SLOT_ORDER = 0x76543210
 # The builder keeps to this, so that every stack can have a fixed size.
 MAX_DEPTH = 16
+# A leaf's link and a slot share a word, and geom ids pass through floats.
+MAX_LINES = 2**26
+MAX_GEOMS = 2**22
 
 # A block of up to eight triangles: rows ax, ay, az, bx, ... cz, then face ids. Spare slots repeat the first.
 BLOCK_LINES = 5

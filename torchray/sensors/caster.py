@@ -16,7 +16,7 @@ from torchray.sensors import gradients
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.rays import Rays
 from torchray.support import capabilities
-from torchray_kernels.query import Poses
+from torchray_kernels.query import Geometry, Poses
 
 POSE_KEYS = ("body_pos", "body_quat")
 
@@ -81,6 +81,16 @@ class SceneCaster(DeviceModule):
         native = self.scene._description.native
         self.native = None if native is None else native.caster(self.scene._selected)
         self.geometry = tuple(self.scene.geometry(self.device)) if native is None else ()
+        if native is None and self.device.type != "meta":
+            # Now, so that no step has to read them.
+            ops.check_geometry(self._geometry(), self.variants)
+
+    def _geometry(self) -> Geometry:
+        geoms, surfaces, *trees = self.geometry
+        # Variables move with whichever sensor moved last, so their pool is looked up anew.
+        if self.variables is not None and self.variables.surfaces is not None:
+            surfaces = self.variables.surfaces
+        return Geometry(geoms, surfaces, *trees)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -141,22 +151,8 @@ class SceneCaster(DeviceModule):
             )
             return _kept(outputs, hits, into)
         origins, directions, *optional, heading, columns = rays
-        limits = self.min_distance, self.max_distance
-        geoms, surfaces, *trees = self.geometry
-        # Variables move with whichever sensor moved last, so their pool is looked up anew.
-        if self.variables is not None and self.variables.surfaces is not None:
-            surfaces = self.variables.surfaces
-        query: tuple[Any, ...] = (
-            geoms,
-            surfaces,
-            *trees,
-            poses.pos,
-            poses.quat,
-            origins,
-            directions,
-            *limits,
-            " ".join(outputs),
-        )
+        query: tuple[Any, ...] = (*self._geometry(), poses.pos, poses.quat, origins, directions)
+        query += self.min_distance, self.max_distance, " ".join(outputs)
         query += self.cull_backfaces, *optional, poses.variants, self.kernel, heading, columns
         if into is None:
             return dict(zip(outputs, torch.ops.torchray.cast.default(*query), strict=True))

@@ -98,6 +98,7 @@ def probe(module: Sensor | Pipeline, state: TensorDictBase, env: int | None = No
     inputs = {key: state[key] for key in ("body_pos", "body_quat") if _both_poses(state, sensor)} | inputs
     twin = copy.deepcopy(sensor, {id(mount): mount for mount in sensor.rig.live_mounts or ()})
     twin.reset()
+    twin.fixed_aim = None  # which would leave out the mounts' frames
     with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         scan, reading = twin._scan(inputs, envs, None if twin.clock is None else twin.clock(envs))
     rays, caster = scan.aim.rays, sensor.caster
