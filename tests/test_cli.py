@@ -53,6 +53,7 @@ def test_the_command_line_is_parsed_without_torch():
         ("cut.xml", b"<mujoco><worldbody>", "cannot read cut.xml"),
         ("noise.urdf", bytes(range(256)), "cannot read noise.urdf"),
         ("latin.xml", "<mujoco><worldbody><t\xeate/></worldbody></mujoco>".encode("latin-1"), "latin.xml"),
+        ("name.xml", ROBOT.format("tête").encode("latin-1"), "UTF-8"),
         ("robot.stl", b"solid", "cannot read robot.stl"),
         ("lost.xml", b'<mujoco><asset><mesh file="lost.stl"/></asset></mujoco>', "lost.stl"),
         ("other.xml", ROBOT.format("torso").encode(), "no body matches 'base'; the nearest are"),
@@ -75,6 +76,18 @@ def test_a_bad_output_is_explained_and_overwrites_nothing(command, capsys):
         assert status([*COMMANDS[command], "robot.xml", "--body", "base", "--output", output]) == 2
         assert output in capsys.readouterr().err.splitlines()[-1]
     assert Path("robot.xml").read_text() == ROBOT.format("base")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_what_is_added_to_a_model_takes_none_of_its_defaults(command, capsys):
+    default = '<default><geom type="capsule" fromto="0 0 0 0 0 0.01" rgba="0 0 0 0" group="4"/></default>'
+    cloth = '<flexcomp name="cloth" count="2 2 1" spacing="0.1 0.1 0.1" dim="2" pos="0 0 3" rigid="true"/>'
+    model = ROBOT.format("base").replace("<worldbody>", f"{default}<worldbody>{cloth}")
+    Path("robot.xml").write_text(model)
+    assert status([*COMMANDS[command], "robot.xml", "--body", "base"]) == 0
+    said = capsys.readouterr()
+    assert "1 SDF geoms or flexes" in said.out + said.err
+    assert "hit nothing" not in said.err
 
 
 def test_spaces_and_accents_survive_an_ascii_terminal_with_the_core_packages_alone():

@@ -90,6 +90,7 @@ def test_misses_are_explained():
     assert re.search(
         r"100% of the rays hit nothing.*69 degrees above", faults(camera(scene, Mount("robot", convention="ros")))
     )
+    assert "is 500 m from its body" in faults(looking_down("camera", scene, pos=(300, 0, 400)))
     assert "No geom is selected" in faults(camera(scene.select(geoms=[])))
     assert "give the scan a lift" in faults(looking_down("scan", scene, pos=(0, 0, -2)))
     assert faults(looking_down("scan", scene, pos=(0, 0, -2), lift=2)) == ""

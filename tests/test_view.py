@@ -13,9 +13,11 @@ from scipy.spatial.transform import Rotation
 import torchray
 from tests.helpers import close, data_at, floats, menagerie, mj_rays, state_from
 from tests.test_cli import status
-from torchray.view.recipe import PRESETS
+from torchray import cli
+from torchray.view import live, recipe, setting
 from torchray.view.triangles import triangles
 from torchray.viz import colours
+from torchray.viz.probe import probe
 
 trimesh = pytest.importorskip("trimesh", reason="trimesh is not installed")
 
@@ -148,7 +150,7 @@ def test_the_built_in_robot_takes_a_pattern_that_moves_on(view):
     assert isinstance(names["sensor"], torchray.Lidar)
     assert len(hits) > 10_000
     assert "warning" not in said
-    assert all(isinstance(getattr(torchray.patterns, name)(), torchray.patterns.Beams) for name in PRESETS)
+    assert all(isinstance(getattr(torchray.patterns, name)(), torchray.patterns.Beams) for name in recipe.PRESETS)
 
 
 def test_the_g1s_head_camera_is_sound_and_one_in_its_chest_is_not(view, g1):
@@ -188,6 +190,19 @@ def test_bad_options_are_explained(line, message, capsys):
     said = capsys.readouterr()
     assert message in said.err
     assert not said.out
+
+
+@pytest.mark.parametrize("line", ["--camera eye", "--site mast --pos 0.1 0.2 0 --rpy-deg 10 20 30", "--body base"])
+def test_the_pages_handle_starts_at_the_mount(line):
+    options = cli._parser().parse_args(["view", "world.xml", "--keyframe", "turned", *line.split()])
+    posed = setting.load(options)
+    calls = recipe.recipe(options, posed.scene, posed.selection)
+    mount, base_pos, base_quat = live._movable(posed, calls["mount"])
+    given, movable = (recipe.build(each, posed.scene) for each in (calls, calls | {"mount": mount}))
+    seen = probe(given["sensor"], posed.state)
+    close(probe(movable["sensor"], posed.state).directions, seen.directions)
+    offset = Rotation.from_quat(base_quat, scalar_first=True).apply(movable["mount"].pos.numpy())
+    close(seen.frame_pos, base_pos + offset)
 
 
 def test_the_pages_triangles_lie_on_the_geoms():

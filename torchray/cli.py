@@ -42,7 +42,7 @@ def _output(suffix: str) -> Callable[[str], Path]:
     """The suffix keeps a slip of the hand from overwriting a model."""
 
     def parse(text: str) -> Path:
-        path = Path(text).expanduser()
+        path = Path(text)
         if path.suffix.lower() != suffix or path.is_dir() or not path.parent.is_dir():
             raise argparse.ArgumentTypeError(f"cannot write {text!r}; name a {suffix} file in a folder that exists")
         return path
@@ -167,6 +167,8 @@ def _run(options: argparse.Namespace) -> int:
             return command(options)
     except TorchrayError as error:
         print(f"torchray: {error}", file=sys.stderr)
+    except UnicodeDecodeError as error:
+        print(f"torchray: {error.object!r:.80} is not UTF-8; save the model as UTF-8", file=sys.stderr)
     except MemoryError:
         print("torchray: out of memory; ask for fewer rays or environments", file=sys.stderr)
     return BAD_INPUT

@@ -58,22 +58,28 @@ def set_free(spec: Any) -> None:
             base.pos[2] -= min(lowest_point(model, data), 0)
 
 
+def add_geom(body: Any, **attributes: Any) -> None:
+    """One that is solid and visible, whatever the model's own defaults are."""
+    plain = {"group": 0, "rgba": [0.5, 0.5, 0.5, 1], "material": "", "meshname": "", "contype": 1, "conaffinity": 1}
+    body.add_geom(**plain | {"pos": [0, 0, 0], "quat": [1, 0, 0, 0], "fromto": [np.nan] * 6} | attributes)
+
+
 def add_terrain(spec: Any, rng: np.random.Generator) -> None:
     world = spec.worldbody
     if not any(geom.type == GEOM.mjGEOM_PLANE for geom in world.geoms):
-        world.add_geom(type=GEOM.mjGEOM_PLANE, size=[0, 0, 1])
+        add_geom(world, type=GEOM.mjGEOM_PLANE, size=[0, 0, 1])
     for step in range(8):
         top = 0.06 * (step + 1)
-        world.add_geom(type=GEOM.mjGEOM_BOX, size=[0.15, 1.2, top / 2], pos=[RUN_UP + 0.15 + 0.3 * step, 0, top / 2])
+        add_geom(world, type=GEOM.mjGEOM_BOX, size=[0.15, 1.2, top / 2], pos=[RUN_UP + 0.15 + 0.3 * step, 0, top / 2])
     x, y = np.meshgrid(np.linspace(0, 3, 31), np.linspace(0, 3, 31))
     hills = np.minimum(x, 1) * (1.2 + np.sin(4 * x) * np.cos(5 * y)) + rng.uniform(0, 0.1, x.shape)
     spec.add_hfield(name="torchray_hills", nrow=31, ncol=31, size=[1.5, 1.5, 0.3, 0.1], userdata=hills.ravel())
-    world.add_geom(type=GEOM.mjGEOM_HFIELD, hfieldname="torchray_hills", pos=[RUN_UP + 1.5, LANE_WIDTH, 0.001])
+    add_geom(world, type=GEOM.mjGEOM_HFIELD, hfieldname="torchray_hills", pos=[RUN_UP + 1.5, LANE_WIDTH, 0.001])
     vertices, faces = rounded_box((0.22, 0.16, 0.12), 12)
     spec.add_mesh(name="torchray_rock", uservert=vertices.ravel(), userface=faces.ravel())
     for ahead, aside in rng.uniform([0.3, -1.2], [2.5, 1.2], (14, 2)):
         pos = [RUN_UP + ahead, 2 * LANE_WIDTH + aside, 0.02]
-        world.add_geom(type=GEOM.mjGEOM_MESH, meshname="torchray_rock", pos=pos, quat=rng.normal(size=4))
+        add_geom(world, type=GEOM.mjGEOM_MESH, meshname="torchray_rock", pos=pos, quat=rng.normal(size=4))
 
 
 class Simulations:

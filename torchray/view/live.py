@@ -153,8 +153,8 @@ def _movable(setting: Setting, mount: Call) -> tuple[Call, Array, Array]:
     model, data, name = setting.model, setting.data, mount.arguments[0]
     if mount.function.endswith("from_site"):
         site = model.site(name)
-        quat = rotations.multiply(torch.from_numpy(data.xquat[site.bodyid[0]]), torch.from_numpy(site.quat))
-        return mount, data.site_xpos[site.id], quat.numpy()
+        turn = rotations.multiply(torch.from_numpy(data.xquat[site.bodyid[0]]), torch.from_numpy(site.quat))
+        return mount, data.site_xpos[site.id], turn.numpy()
     if mount.function.endswith("from_camera"):
         camera = model.camera(name)
         name = setting.scene.body_names[camera.bodyid[0]] or int(camera.bodyid[0])

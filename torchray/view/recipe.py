@@ -128,7 +128,7 @@ def _beams(options: Namespace) -> Call:
         raise TorchrayError("--unit and --points-per-frame are for a table of angles in a CSV or .npy file")
     if pattern in PRESETS:
         return Call(f"torchray.patterns.{pattern}")
-    if not Path(pattern).expanduser().is_file():
+    if not Path(pattern).is_file():
         raise TorchrayError(f"--pattern {pattern!r} is neither a file nor one of {', '.join(PRESETS)}")
     return Call(f"torchray.patterns.read_{'ouster' if is_json else 'angles'}", pattern, **table)
 

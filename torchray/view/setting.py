@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from torchray import checks
 from torchray.demo import robot
-from torchray.demo.world import GEOM, drawn_groups, lowest_point, set_free, state_of, uncastable
+from torchray.demo.world import GEOM, add_geom, drawn_groups, lowest_point, set_free, state_of, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.scene.mujoco_model import compile_model, is_urdf, load_spec
@@ -43,7 +43,7 @@ def load(options: Namespace) -> Setting:
         names = ", ".join(repr(name) for name in scene.body_names if name)
         raise TorchrayError(f"say where the sensor is, with --body, --site or --camera; the bodies are {names:.2000}")
     groups, notes = tuple(options.groups or drawn_groups(scene)), []
-    left_out = uncastable(scene.select(groups=groups))
+    left_out = [scene.geom_names[geom] or geom for geom in uncastable(scene.select(groups=groups))]
     if left_out:
         notes.append(f"Left out {len(left_out)} SDF geoms or flexes, which torchray cannot cast.")
     excluded = {
@@ -54,7 +54,7 @@ def load(options: Namespace) -> Setting:
     selection = Call("scene.select", groups=groups, **excluded)
     # Names are checked against the user's own model.
     selection({"scene": scene})
-    if not model.nflex and (_is_robot_alone(model) if options.room is None else options.room):
+    if _is_robot_alone(model) if options.room is None else options.room:
         _add_room(spec, model, data, groups[0])
         notes.append("Put the robot in a room, to give it something to see; --no-room leaves that out.")
         model = compile_model(spec)
@@ -90,10 +90,10 @@ def _posed(model: Any, keyframe: str | None) -> Any:
 
 
 def _is_robot_alone(model: Any) -> bool:
-    """Whether there is no ground, and every geom belongs to a tree of bodies that has a joint."""
-    jointed = model.body_rootid[model.jnt_bodyid]
+    """Whether there is no ground, and every geom belongs to a tree of bodies that can move."""
+    moving = model.body_rootid[(model.body_jntnum > 0) | (model.body_mocapid >= 0)]
     is_ground = np.isin(model.geom_type, (GEOM.mjGEOM_PLANE.value, GEOM.mjGEOM_HFIELD.value))
-    return bool(not is_ground.any() and np.isin(model.body_rootid[model.geom_bodyid], jointed).all())
+    return bool(not is_ground.any() and np.isin(model.body_rootid[model.geom_bodyid], moving).all())
 
 
 def _add_room(spec: Any, model: Any, data: Any, group: int) -> None:
@@ -104,10 +104,8 @@ def _add_room(spec: Any, model: Any, data: Any, group: int) -> None:
     room = spec.worldbody.add_body(name=ROOM, pos=[*centre[:2], min(lowest_point(model, data), 0)])
 
     def add(name: str, kind: Any, size: Any, pos: Any, quat: Any = (1, 0, 0, 0)) -> None:
-        # The rest would otherwise come from the model's defaults.
-        plain = {"group": group, "rgba": [0.5, 0.5, 0.5, 1], "material": "", "contype": 1}
         size, pos = scale * np.array(size), scale * np.array(pos)
-        room.add_geom(name=f"{ROOM}_{name}", type=kind, size=size, pos=pos, quat=quat, **plain)
+        add_geom(room, name=f"{ROOM}_{name}", type=kind, size=size, pos=pos, quat=quat, group=group)
 
     add("floor", GEOM.mjGEOM_PLANE, (HALF_WIDTH, HALF_WIDTH, 1), (0, 0, 0))
     for name, x, y in (("front", 1, 0), ("left", 0, 1), ("back", -1, 0), ("right", 0, -1)):

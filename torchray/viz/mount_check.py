@@ -19,6 +19,8 @@ ENCLOSED = 0.85
 DIRECTIONS = 48
 # How many of the nearest geoms, and of the most hit, are tried for enclosing the sensor.
 SUSPECTS = 8
+# A mount further out was probably given in millimetres.
+FAR_FROM_BODY = 10.0
 _MOVE_IT = "Move the mount clear of it, or exclude it from what the sensor sees."
 
 
@@ -86,7 +88,7 @@ def summary(seen: Probe) -> str:
     counts, geoms = seen.hits.geom_id[seen.returned].long().bincount().sort(descending=True, stable=True)
     for count, geom in zip(counts[:4].tolist(), geoms.tolist(), strict=False):
         if count:
-            lines.append(f"{count / rays:6.1%} end on {geom_label(seen.scene, geom)}")
+            lines.append(f"{count / rays:7.1%} end on {geom_label(seen.scene, geom)}")
     return "\n".join(lines)
 
 
@@ -121,6 +123,9 @@ def _all_round() -> Tensor:
 def _cause_of_misses(seen: Probe, first: Hits, env: int, missed: Tensor) -> str:
     if not seen.scene.selected.any():
         return "No geom is selected; check the groups and exclusions."
+    offset = (seen.frame_pos[env] - seen.carriers[env]).norm(dim=-1).max()
+    if offset > FAR_FROM_BODY:
+        return f"The mount is {offset:.3g} m from its body; positions are in metres."
     beyond = missed & seen.hits.hit[env]
     if 2 * beyond.sum() > missed.sum():
         label = geom_label(seen.scene, _commonest(seen.hits.geom_id[env][beyond]))

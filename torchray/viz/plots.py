@@ -103,7 +103,7 @@ def plot_points(points: Any, *, valid: Any = None) -> Any:
     above.set(xlabel="x, m", ylabel="y, m", facecolor=np.divide(colours.NO_RETURN, 255))
     above.set_aspect("equal", adjustable="datalim")
     perspective.scatter(x, y, z, c=z, depthshade=False, **style)
-    perspective.set(xlabel="x", ylabel="y", zlabel="z")
+    perspective.set(xlabel="x", ylabel="y")
     perspective.set_aspect("equal")
     perspective.locator_params(axis="z", nbins=2)
     perspective.view_init(elev=30, azim=-150)

@@ -64,7 +64,8 @@ class Probe:
     scene: Scene
     world: World
     bodies: list[int]  # that carry the mounts
-    frame_pos: Tensor  # [envs, mounts, 3]
+    carriers: Tensor  # [envs, mounts, 3]: where those bodies are, or for a static one, where its mount is
+    frame_pos: Tensor
     frame_quat: Tensor
     origins: Tensor  # [envs, rays, 3]
     directions: Tensor  # of unit length, or zero for a pixel that has no ray
@@ -125,11 +126,14 @@ def probe(module: Sensor | Pipeline, state: TensorDictBase, env: int | None = No
     origins, directions = origins.cpu(), torch.nn.functional.normalize(directions, dim=-1).cpu()
     far = torch.tensor(caster.max_distance) if rays.far is None else sampled(rays.far).cpu()
     world = World(if_any(inputs.get("body_pos")), if_any(inputs.get("body_quat")), if_any(caster.variants), device)
+    bodies, frame_pos = sensor.rig.bodies.tolist(), in_rows(scan.frames.pos).cpu()
+    carriers = frame_pos if world.body_pos is None else world.body_pos[:, bodies].cpu()
     return Probe(
         scene=caster.scene,
         world=world,
-        bodies=sensor.rig.bodies.tolist(),
-        frame_pos=in_rows(scan.frames.pos).cpu(),
+        bodies=bodies,
+        carriers=torch.where(torch.tensor(sensor.rig.static)[:, None], frame_pos, carriers),
+        frame_pos=frame_pos,
         frame_quat=in_rows(scan.frames.quat).cpu(),
         origins=origins,
         directions=directions,
@@ -148,7 +152,11 @@ def probe(module: Sensor | Pipeline, state: TensorDictBase, env: int | None = No
 def _both_poses(state: TensorDictBase, sensor: Sensor) -> bool:
     bodies = len(sensor.caster.scene.body_names)
     poses = ((state.get(key, None), width) for key, width in (("body_pos", 3), ("body_quat", 4)))
-    return all(isinstance(pose, Tensor) and pose.shape[1:] == (bodies, width) for pose, width in poses)
+    return all(
+        isinstance(pose, Tensor)
+        and (pose.shape[1:], pose.dtype, pose.device) == ((bodies, width), torch.float32, sensor.device)
+        for pose, width in poses
+    )
 
 
 def geom_label(scene: Scene, geom: int) -> str:

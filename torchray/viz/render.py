@@ -59,12 +59,12 @@ class Eye(NamedTuple):
 
 
 def overview(seen: Probe, context: Scene, size: tuple[int, int], hit_colours: Array) -> Image.Image:
-    """The sensor and most of its hits, from behind. `seen` is of one environment."""
+    """The sensor, its body and most of its hits, from behind. `seen` is of one environment."""
     sensor, points = _position(seen), seen.hits.point[0][seen.returned[0]]
     distances = (points - sensor).norm(dim=-1)
     points = points[distances <= distances.quantile(0.85)] if len(points) else points
     reach = _reach(seen, context)
-    framed = torch.cat([points, torch.stack([sensor - reach, sensor + reach])])
+    framed = torch.cat([points, torch.stack([sensor - reach, sensor + reach]), seen.carriers[0].nan_to_num(0, 0, 0)])
     centre = (framed.amin(0) + framed.amax(0)) / 2
     radius = float((framed - centre).norm(dim=-1).max())
     return _draw(seen, context, _eye(seen, context, centre, radius, -125, size), hit_colours)
@@ -160,7 +160,7 @@ def _draw(seen: Probe, context: Scene, eye: Eye, hit_colours: Array) -> Image.Im
 def _shaded(hits: Hits, directions: Tensor, palette: Tensor, scene: Scene, eye: Eye) -> Tensor:
     """Lit from above the eye's left shoulder. Planes get squares of half a metre, for scale."""
     if not hits.hit.any():
-        return SKY.expand_as(directions)
+        return torch.broadcast_to(SKY, directions.shape)
     light = normalize(1.2 * UP - 0.5 * eye.axes[0] - 0.6 * eye.axes[1], dim=0)
     shade = 0.55 + 0.35 * (hits.normal @ light) - 0.2 * (hits.normal * directions).sum(-1)
     geoms = hits.geom_id.long()
