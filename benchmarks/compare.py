@@ -3,14 +3,19 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from benchmarks import casters, timing, workloads
+from benchmarks import casters, peers, workloads
+from torchray.bench import timing
 
 TOLERANCE = 1e-3
 REQUIRED_AGREEMENT = 0.9999
+RAYCAST, SENSOR = "torchray RayCast", "torchray sensor"
+ONE_THREAD = ", one thread"
 
 
 def agreement(distance: np.ndarray, expected: np.ndarray) -> float:
@@ -18,61 +23,89 @@ def agreement(distance: np.ndarray, expected: np.ndarray) -> float:
         return float(((distance == expected) | (np.abs(distance - expected) <= TOLERANCE)).mean())
 
 
+def on_threads(step: Callable[[], object], threads: int) -> Callable[[], object]:
+    def limited() -> object:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        return step()
+
+    return limited
+
+
+def casters_for(w: workloads.Workload, args: argparse.Namespace) -> tuple[dict[str, casters.Caster], dict[str, str]]:
+    """Those that can run, each on all threads and, if that matters, on one; and why the others cannot."""
+    scene, running, skipped = casters.scene_of(w), {}, {}
+    makers = {
+        RAYCAST: lambda w, device: casters.with_torchray(w, device, scene),
+        SENSOR: lambda w, device: casters.with_sensor(w, device, scene),
+    }
+    for label, make in (makers | ({} if args.alone else peers.PEERS)).items():
+        threaded = args.device == "cpu" and args.threads > 1 and label in (RAYCAST, *peers.THREADED)
+        for name, threads in {label: args.threads, **({label + ONE_THREAD: 1} if threaded else {})}.items():
+            torch.set_num_threads(threads)
+            try:
+                caster = make(w, args.device)
+                running[name] = caster._replace(step=on_threads(caster.step, threads))
+            except peers.Unsuited as reason:
+                skipped[label] = str(reason)
+            except ModuleNotFoundError as error:
+                skipped[label] = f'{error.name} is not installed: pip install -e ".[bench]"'
+    return running, skipped
+
+
 def compare(name: str, args: argparse.Namespace) -> dict:
     envs = args.envs or (256 if name == "height_scan" else 32)
     w = workloads.load(name, envs, args.seed, args.g1)
-    checked = range(min(envs, args.checked_envs))
-    expected = np.stack([w.reference(env)[0] for env in checked])
-    running, skipped = {}, {}
-    for label, make in {"torchray": casters.with_torchray, **({} if args.alone else casters.PEERS)}.items():
-        try:
-            running[label] = make(w, args.device)
-        except casters.Unsuited as reason:
-            skipped[label] = str(reason)
-        except ModuleNotFoundError as error:
-            skipped[label] = f'{error.name} is not installed: pip install -e ".[bench]"'
+    expected = np.stack([w.reference(env)[0] for env in range(min(envs, args.checked_envs))])
+    running, skipped = casters_for(w, args)
     agreed = dict.fromkeys(running, 1.0)
 
     def check(label: str) -> None:
-        agreed[label] = min(agreed[label], agreement(running[label].distance()[: len(checked)], expected))
+        agreed[label] = min(agreed[label], agreement(running[label].distance()[: len(expected)], expected))
 
     steps = {label: caster.step for label, caster in running.items()}
-    seconds = timing.seconds_per_step(steps, device=args.device, rounds=args.rounds, after_round=check)
+    seconds = timing.seconds_per_step(steps, device=args.device, rounds=args.rounds, seconds=0.05, after_round=check)
     rates = {label: envs * expected.shape[1] / step / 1e6 for label, step in seconds.items()}
-    peer = max((rate for label, rate in rates.items() if label != "torchray"), default=None)
-    lead = peer and rates["torchray"] / peer
+    peer = max((rate for label, rate in rates.items() if not label.startswith("torchray")), default=None)
+    lead = peer and rates[RAYCAST] / peer
     return {"envs": envs, "mrays_per_second": rates, "agreement": agreed, "skipped": skipped, "lead": lead}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
-    parser.add_argument("--envs", type=int, help="default: 32, and 256 for height_scan")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument(
-        "--checked-envs", type=int, default=256, help="every ray of this many is checked against mj_ray"
-    )
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--alone", action="store_true", help="leave out the peers")
-    parser.add_argument("--json", type=Path, help="write the results here")
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    add("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    add("--envs", type=int, help="default: 32, and 256 for height_scan")
+    add("--seed", type=int, default=0)
+    add("--rounds", type=int, default=15)
+    add("--threads", type=int, default=torch.get_num_threads())
+    add("--checked-envs", type=int, default=256, help="every ray of this many is checked against mj_ray")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--alone", action="store_true", help="leave out the peers")
+    add("--json", type=Path, help="write the results here")
     args = parser.parse_args(argv)
     if args.g1 and not args.g1.is_file():
         parser.error(f"there is no file {args.g1}")
-    report = {"machine": timing.machine(args.device), "robot": "G1" if args.g1 else "built-in", "seed": args.seed}
+    torch.set_num_threads(args.threads)
+    report = {"version": timing.REPORT_VERSION, "machine": timing.machine(args.device)}
+    report |= {"robot": "G1" if args.g1 else "built-in", "seed": args.seed}
     print(report, flush=True)
     results = report["workloads"] = {}
-    for name in args.workloads:
+    for number, name in enumerate(args.workloads, 1):
+        print(f"\n[{number}/{len(args.workloads)}] {name}", flush=True)
         result = results[name] = compare(name, args)
-        print(f"\n{name}, {result['envs']} environments" + (f": {result['lead']:.1f}x" if result["lead"] else ""))
         for label, rate in result["mrays_per_second"].items():
-            print(f"  {label:12} {rate:8.2f} Mrays/s, {result['agreement'][label]:9.4%} agree with mj_ray", flush=True)
+            print(f"  {label:30} {rate:8.2f} Mrays/s, {result['agreement'][label]:9.4%} agree with mj_ray")
         for label, reason in result["skipped"].items():
-            print(f"  {label:12} skipped: {reason}", flush=True)
+            print(f"  {label:30} skipped: {reason}")
+        if result["lead"]:
+            print(f"  {result['lead']:.1f} times the fastest peer, with {result['envs']} environments")
+    torch.set_num_threads(args.threads)
     if args.json:
         args.json.write_text(json.dumps(report, indent=2) + "\n")
-    return int(any(result["agreement"]["torchray"] < REQUIRED_AGREEMENT for result in results.values()))
+    ours = (result["agreement"][label] for result in results.values() for label in (RAYCAST, SENSOR))
+    return int(min(ours) < REQUIRED_AGREEMENT)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 import torchray
-from benchmarks import casters, timing, workloads
-from benchmarks.pipeline import parkour_camera, parkour_stages
+from benchmarks import casters, workloads
+from benchmarks.pipeline import parkour_stages
+from torchray.bench import timing
 
 # The allocator's own drift.
 FLAT_WITHIN = 2 * 2**20
@@ -16,7 +17,7 @@ FLAT_WITHIN = 2 * 2**20
 
 def stepper(w: workloads.Workload, scene: torchray.Scene, frames: int, device: str, arena: bool = False):
     envs, stages = len(w.qpos), (*parkour_stages()[:-1], torchray.nn.History(frames, stride=5, delay=1))
-    producer = torchray.Pipeline(parkour_camera(w, scene), *stages, num_envs=envs)
+    producer = torchray.Pipeline(casters.sensor_of(w, scene), *stages, num_envs=envs)
     producer = torchray.Arena({"proprio": 48, "depth": producer}, num_envs=envs) if arena else producer
     ring, state = torchray.FrameRing(producer.to(device)), casters.state_of(w, device).select("body_pos", "body_quat")
 
@@ -28,11 +29,12 @@ def stepper(w: workloads.Workload, scene: torchray.Scene, frames: int, device: s
     return step
 
 
+def resident(field: str = "VmRSS") -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
 def in_use(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.memory_allocated()
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmRSS:")[2].split()[0])
+    return torch.cuda.memory_allocated() if device == "cuda" else resident()
 
 
 def peak_of_a_step(step, device: str) -> tuple[int, int]:
@@ -56,7 +58,7 @@ def main() -> int:
     args = parser.parse_args()
     print(timing.machine(args.device), flush=True)
     w = workloads.load("parkour_depth", args.envs, g1=args.g1)
-    scene = casters.raycast_of(w).caster.scene
+    scene = casters.scene_of(w)
 
     step, readings = stepper(w, scene, 8, args.device, arena=True), []
     for tenth in range(1, 11):

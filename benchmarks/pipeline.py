@@ -11,19 +11,12 @@ import numpy as np
 import torch
 
 import torchray
-from benchmarks import casters, timing, workloads
+from benchmarks import casters, workloads
 from torchray import nn
+from torchray.bench import timing
 from torchray.demo.robot import rounded_box
 
 PERIOD = 4
-
-
-def parkour_camera(w: workloads.Workload, scene: torchray.Scene, **options) -> torchray.DepthCamera:
-    lens = torchray.Pinhole.from_fov(width=64, height=36, horizontal_deg=89.51, vertical_deg=58.29)
-    mount = torchray.Mount(
-        w.sensor.body, pos=w.sensor.origins[0], quat=(np.cos(np.radians(24)), 0, np.sin(np.radians(24)), 0)
-    )
-    return torchray.DepthCamera(scene, mount, lens, min_distance=0.1, max_distance=2.5, **options)
 
 
 def parkour_stages() -> list[torch.nn.Module]:
@@ -36,8 +29,8 @@ def parkour_stages() -> list[torch.nn.Module]:
 
 
 def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, float]:
-    envs, scene = len(w.qpos), casters.raycast_of(w).caster.scene
-    camera, stages = parkour_camera(w, scene), parkour_stages()
+    envs, scene = len(w.qpos), casters.scene_of(w)
+    camera, stages = casters.sensor_of(w, scene), parkour_stages()
     compiled = {
         "pipeline": torchray.Pipeline(camera, *stages, num_envs=envs),
         "pipeline, all pixels cast": torchray.Pipeline(camera, torch.nn.Identity(), *stages, num_envs=envs),
@@ -46,7 +39,7 @@ def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, flo
     modules = {name: torch.compile(module.to(device), fullgraph=True) for name, module in compiled.items()}
     modules["camera, period 1"] = camera.to(device)
     # Staggered phases make every step cost the same.
-    modules[f"camera, period {PERIOD}"] = parkour_camera(
+    modules[f"camera, period {PERIOD}"] = casters.sensor_of(
         w, scene, num_envs=envs, period=PERIOD, phase=np.arange(envs) % PERIOD
     ).to(device)
     state = casters.state_of(w, device).select("body_pos", "body_quat")

@@ -1,0 +1,1 @@
+"""`torchray bench`: times a whole step, and its segments apart."""
