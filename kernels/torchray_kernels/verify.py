@@ -26,7 +26,8 @@ class Inconsistent(ValueError):
 def verify(geometry: Geometry, variants: Tensor | None) -> int:
     """Returns how many bodies need poses. Tensors are read again only after torch has changed them."""
     bodies, rows = _once(_check_geometry, *geometry)
-    _require(rows <= (0 if variants is None else variants.shape[1]), "moving names a variant that is not given")
+    if rows and (variants is None or rows > variants.shape[1]):
+        raise Inconsistent("moving names a variant that is not given")
     if variants is None:
         return bodies
     # Resets rewrite variants, and reading them from a GPU each time would stall it.
