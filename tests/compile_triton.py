@@ -3,10 +3,10 @@
 It needs a process of its own, because the other tests put Triton in its interpreter.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 import torchray
 from torchray.ops import OUTPUTS
 from torchray_kernels.query import Hits, Poses, Rays
-from torchray_kernels.triton.launch import launches
+from torchray_kernels.triton.launch import trace
+from torchray_kernels.triton.plan import DEFAULT, using
 
 
 class CompileOnlyDriver:
@@ -34,24 +35,31 @@ class CompileOnlyDriver:
         return 0
 
 
-def variants():
+def launches():
+    """By name. Triton compiles anew for strides of 1 and for multiples of 16, so these have the sensors' own."""
     geometry = torchray.Scene.from_arrays(["plane", "sphere"], size=[None, 1], body=[0, 1]).geometry()
-    poses, vectors, limits = Poses(torch.zeros(2, 2, 3), torch.zeros(2, 2, 4)), torch.zeros(2, 5, 3), torch.zeros(2, 5)
-    hits = Hits(*(torch.zeros(2, 5, *tail, dtype=dtype) for dtype, tail in OUTPUTS.values()))
-    plain = Rays(vectors, vectors, 0.0, 1.0)
-    posed = plain._replace(frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
-    everything = posed._replace(
-        cull_backfaces=True, near=limits, far=limits, passed=limits, active=torch.ones(2, dtype=torch.bool)
-    )
-    yield "place", next(launches(geometry, plain, poses, hits))
-    varied = Poses(variants=torch.zeros(2, 1, 32, dtype=torch.int32))
-    yield "place variants", next(launches(geometry, plain, varied, hits))
-    for name, rays, wanted in (
-        ("rays", plain, Hits(*hits[:2])),
-        ("pattern", posed, Hits(*hits[:2])),
-        ("all", everything, hits),
-    ):
-        yield name, list(launches(geometry, rays, poses, wanted))[-1]
+    poses, limits = Poses(torch.zeros(2, 2, 3), torch.zeros(2, 2, 4)), torch.zeros(2, 64)
+    hits = Hits(*(torch.zeros(2, 64, *tail, dtype=dtype) for dtype, tail in OUTPUTS.values()))
+    one, pattern = (torch.zeros(1, rays, 3).expand(2, 64, 3) for rays in (1, 64))
+    world = Rays(torch.zeros(2, 64, 3), torch.zeros(2, 64, 3), 0.0, 1.0)
+    sensor = Rays(one, pattern, 0.0, 1.0, frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
+    timed = sensor._replace(active=torch.ones(2, dtype=torch.bool))
+    everything = timed._replace(cull_backfaces=True, near=limits, far=limits, passed=limits)
+
+    def launched(rays, poses=poses, wanted=hits[:2], order="sorted"):
+        found = []
+        with using(DEFAULT._replace(order=order)):
+            trace(geometry, rays, poses, Hits(*wanted), found.append)
+        return found
+
+    return dict(zip(("place", "keys", "order", "sensor"), launched(sensor), strict=True)) | {
+        "tiles": launched(sensor._replace(columns=8), order="auto")[1],
+        "place variants": launched(sensor, Poses(variants=torch.zeros(2, 1, 32, dtype=torch.int32)))[0],
+        "scan": launched(sensor._replace(origins=pattern, directions=one, heading=True), order="given")[-1],
+        "timed sensor": launched(timed)[-1],
+        "rays": launched(world)[-1],
+        "all": launched(everything, wanted=hits)[-1],
+    }
 
 
 def resources(launch):
@@ -61,13 +69,18 @@ def resources(launch):
         cubin.write_bytes(compiled.asm["cubin"])
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     usage = {key.lower(): int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
-    ptx = compiled.asm["ptx"]
-    return usage | {"shared": compiled.metadata.shared, "wide_loads": len(re.findall(r"ld\.global\S*\.v4", ptx))}
+    patterns = {"wide_loads": r"ld\.global\S*\.v[24]", "shuffles": r"shfl\."}
+    found = {name: len(re.findall(pattern, compiled.asm["ptx"])) for name, pattern in patterns.items()}
+    return usage | {"shared": compiled.metadata.shared} | found
 
 
 if __name__ == "__main__":
-    found = {}
-    for capability in map(int, sys.argv[1:]):
+    by_name = launches()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", nargs="+", type=int)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    args, found = parser.parse_args(), {}
+    for capability in args.capabilities:
         triton.runtime.driver.set_active(CompileOnlyDriver(capability))
-        found |= {f"sm_{capability} {name}": resources(launch) for name, launch in variants()}
+        found |= {f"sm_{capability} {name}": resources(by_name[name]) for name in args.only}
     print(json.dumps(found, indent=1))

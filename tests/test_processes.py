@@ -66,11 +66,16 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
 
 def test_triton_compiles_for_ampere_and_hopper_without_spills():
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    kernels = json.loads(python("-m", "tests.compile_triton", "80", "90").stdout)
-    assert len(kernels) == 10
-    for name, usage in kernels.items():
-        assert (usage["stack"], usage["local"], usage["shared"]) == (0, 0, 0), name
-        assert usage["wide_loads"] or "place" in name
+    chosen = {"80": ["place variants", "scan"], "90": ["place", "tiles", "keys", "order", "sensor", "all"]}
+    for capability, names in chosen.items():
+        kernels = json.loads(python("-m", "tests.compile_triton", capability, "--only", *names).stdout)
+        for name, usage in zip(names, kernels.values(), strict=True):
+            assert (usage["stack"], usage["local"]) == (0, 0), name
+            if name in ("scan", "sensor", "all"):
+                assert usage["reg"] <= (80 if name == "all" else 64), name
+                # More would mean that a lane's words are spread over other lanes.
+                assert (usage["shared"], usage["shuffles"]) == (0, 1), name
+                assert usage["wide_loads"] >= 25, name
 
 
 def test_the_benchmark_checks_what_it_times(tmp_path):

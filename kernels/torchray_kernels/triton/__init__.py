@@ -1,8 +1,9 @@
 """The CUDA kernel, in Triton.
 
-A program is one warp with a ray in each lane. The warp walks the trees over geoms as a packet, so that its
-branches are uniform (`packets`); inside a mesh or height field each lane goes its own way (`surfaces`).
-Vectors are tuples of three tensors, and a strided tensor is a tuple of its pointer and its strides.
+A program is one warp with a ray in each lane. The warp walks the trees over geoms as a packet, so that its branches
+are uniform (`geoms`, `packets`). It queues the meshes and height fields that it meets, and then each lane goes its own
+way through them (`surfaces`, `lanes`). Vectors are tuples of three tensors, and a strided tensor is a tuple of its
+pointer and its strides.
 """
 
 from torchray_kernels.triton.launch import INTERPRETED, trace

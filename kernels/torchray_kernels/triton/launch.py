@@ -1,6 +1,6 @@
 """From tensors to launches on torch's current stream. Nothing here reads a value from the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +12,21 @@ from torchray_kernels import layout
 from torchray_kernels.query import Geometry, Hits, Poses, Rays
 from torchray_kernels.triton.constants import FINGERPRINT
 from torchray_kernels.triton.kernel import cast
-from torchray_kernels.triton.placing import WORDS_PER_NODE, place
+from torchray_kernels.triton.packets import WARP
+from torchray_kernels.triton.placing import PLACED_WORDS, place
+from torchray_kernels.triton.plan import Plan, current
+from torchray_kernels.triton.sorting import curve_keys, tighter_order, tiled_order
 
 INTERPRETED = not isinstance(cast, triton.JITFunction)
-WARP = 32
-# Left to itself, ptxas spills to reach a rounder number. This many still lets 12 warps share a multiprocessor.
-MAX_REGISTERS = 168
+# A multiprocessor holds 32 programs at most, and has 64 registers for each of their lanes.
+LEAN_REGISTERS = 64
+FULL_REGISTERS = 80
 # The interpreter's time goes by programs, not by rays.
 MAX_INTERPRETED_BLOCK = 4096
+# Sorting takes a few small launches, some tens of microseconds. It pays in a call that is much longer than that,
+# and in which many rows share the order.
+MIN_SORTED_RAYS = 2**20
+MIN_SORTED_ROWS = 16
 
 
 class Launch(NamedTuple):
@@ -29,47 +36,80 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
+Launcher = Callable[[Launch], None]
+
+
+def run(launch: Launch) -> None:
     # The interpreter runs on NumPy, which would warn about the lanes that are masked off.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(geometry.geoms.device):
-        for launch in launches(geometry, rays, poses, hits):
-            launch.kernel[(launch.programs,)](*launch.arguments, **launch.options)
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(launch.arguments[0].device):
+        launch.kernel[(launch.programs,)](*launch.arguments, **launch.options)
 
 
-def launches(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> Iterator[Launch]:
+def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: Launcher = run) -> None:
+    plan = current.get()
     envs, per_frame, _ = rays.directions.shape
     frames = 1 if rays.frame_pos is None else rays.frame_pos.shape[1]
-    if not envs * frames * per_frame:
+    rows = envs * frames
+    if not rows * per_frame:
         return
-    count, bodies = geometry.moving.shape[0], 0 if poses.pos is None else poses.pos.shape[1]
-    nodes = triton.cdiv(count, layout.WIDTH)
-    placed = geometry.geoms.new_empty(envs * nodes * WORDS_PER_NODE.value)
-    if nodes:
-        slots = envs * nodes * layout.WIDTH
-        options = _options(slots, warps=4)
-        sizes = envs, bodies, count, nodes
-        sources = poses if bodies else Poses(variants=poses.variants)
-        arguments = placed, geometry.geoms, geometry.moving, *map(_strided, sources), *sizes
-        yield Launch(place, triton.cdiv(slots, options["BLOCK"]), arguments, options)
-    options = _options(per_frame, warps=1) | {"CULL": rays.cull_backfaces, "maxnreg": MAX_REGISTERS}
-    inputs = (
-        rays.origins,
-        rays.directions,
-        rays.frame_pos,
-        rays.frame_quat,
-        rays.near,
-        rays.far,
-        rays.passed,
-        rays.active,
-    )
+    placed = _placed(geometry, poses, envs, launcher)
+    order = ray_order(rays, rows, plan, launcher)
+    options = _options(per_frame, plan.warps) | _variant(plan, rays, hits)
+    inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.passed
+    tensors = *geometry[:3], placed, order, *map(_strided, (*inputs, rays.active)), *hits, plan.counts
     limits = float(rays.min_distance), float(rays.max_distance)
-    sizes = per_frame, frames, min(geometry.static.shape[0], 1), nodes
-    arguments = *geometry[:3], placed, *map(_strided, inputs), *hits, *limits, *sizes
-    yield Launch(cast, envs * frames * triton.cdiv(per_frame, options["BLOCK"]), arguments, options)
+    share = options["BLOCK"] * plan.packets
+    programs = triton.cdiv(per_frame, share)
+    sizes = per_frame, frames, min(geometry.static.shape[0], 1), geometry.moving.shape[0], programs, share
+    launcher(Launch(cast, rows * programs, (*tensors, *limits, *sizes, plan.patience, layout.WIDTH), options))
+
+
+def ray_order(rays: Rays, rows: int, plan: Plan, launcher: Launcher = run) -> Tensor | None:
+    """int32 [rays]: which ray each lane takes. None leaves them as they are."""
+    envs, count, _ = rays.directions.shape
+    tiled = plan.order == "auto" and 0 < 2 * rays.columns <= count
+    large = rows >= MIN_SORTED_ROWS and rows * count >= MIN_SORTED_RAYS
+    if plan.order == "given" or count <= WARP.value or not (tiled or large or plan.order == "sorted"):
+        return None
+    order, options = rays.directions.new_empty(count, dtype=torch.int32), _options(count, warps=4)
+    programs = triton.cdiv(count, options["BLOCK"])
+    if tiled:
+        launcher(Launch(tiled_order, programs, (order, count, rays.columns, plan.tile_rows), options))
+        return order
+    keys, reach = torch.empty_like(order), float(rays.max_distance)
+    pattern = _strided(rays.origins), _strided(rays.directions)
+    launcher(Launch(curve_keys, programs, (keys, *pattern, count, reach), options))
+    launcher(Launch(tighter_order, programs, (order, keys.argsort(stable=True), *pattern, envs, count, reach), options))
+    return order
+
+
+def _placed(geometry: Geometry, poses: Poses, envs: int, launcher: Launcher) -> Tensor:
+    count, bodies = geometry.moving.shape[0], 0 if poses.pos is None else poses.pos.shape[1]
+    placed = geometry.geoms.new_empty(envs * count * PLACED_WORDS.value)
+    if count:
+        options, sources = _options(envs * count, warps=4), poses if bodies else Poses(variants=poses.variants)
+        arguments = placed, geometry.geoms, geometry.moving, *map(_strided, sources), envs, bodies, count
+        launcher(Launch(place, triton.cdiv(envs * count, options["BLOCK"]), arguments, options))
+    return placed
+
+
+def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:
+    named = any(output is not None for output in (hits.normal, hits.geom_id, hits.body_id, hits.face_id))
+    return {
+        "GEOMS": plan.geoms,
+        "SURFACES": plan.surfaces,
+        "SPAN": plan.span,
+        "HEADING": rays.heading,
+        "CULL": rays.cull_backfaces,
+        "NAMED": named,
+        "maxnreg": plan.registers or (FULL_REGISTERS if named else LEAN_REGISTERS),
+    }
 
 
 def _options(items: int, warps: int) -> dict[str, Any]:
-    block = min(max(triton.next_power_of_2(items), WARP), MAX_INTERPRETED_BLOCK) if INTERPRETED else WARP * warps
+    block = WARP.value * warps
+    if INTERPRETED:
+        block = min(max(triton.next_power_of_2(items), WARP.value), MAX_INTERPRETED_BLOCK)
     # The triangle test depends on how each product is rounded, so products are fused only where the code says so.
     return {"LAYOUT": FINGERPRINT, "BLOCK": block, "num_warps": warps, "enable_fp_fusion": False}
 

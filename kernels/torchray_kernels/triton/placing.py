@@ -1,4 +1,4 @@
-"""Places the moving geoms of every environment: a row of nodes, then their records in the world frame."""
+"""Places the moving geoms of every environment: their boxes, then their records, in the world frame."""
 
 import triton
 import triton.language as tl
@@ -7,25 +7,40 @@ from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.vectors import (
     Strided,
     absolute,
+    bits_of,
     choose,
     inverse_rotation_of,
     largest,
     load_pose,
+    load_words,
     plus,
-    put_reals,
-    reals,
+    put_words,
     rotate,
+    vector_at,
 )
 
-WORDS_PER_NODE = tl.constexpr(layout.NODE_WORDS + layout.WIDTH * layout.GEOM_WORDS)
+# A centre, half extents and two spare words.
+BOX_WORDS = tl.constexpr(8)
+PLACED_WORDS = tl.constexpr(BOX_WORDS + layout.GEOM_END)
 
 
 @triton.jit
-def placed_start(placed: tl.tensor, env: tl.tensor, nodes: tl.tensor) -> tl.tensor:
-    return placed + env.to(tl.int64) * nodes * WORDS_PER_NODE
+def placed_boxes(placed: tl.tensor, env: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return placed + env.to(tl.int64) * count * PLACED_WORDS
 
 
-@triton.jit(do_not_specialize=["envs", "bodies", "count", "nodes"])
+@triton.jit
+def placed_record(boxes: tl.tensor, count: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return boxes + (count * BOX_WORDS + index * layout.GEOM_END)
+
+
+@triton.jit
+def record_of(geoms: tl.tensor, boxes: tl.tensor, count: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """A key is a row of the geom table, or minus one minus the index of a placed geom."""
+    return tl.where(key < 0, placed_record(boxes, count, ~key), geoms + key * layout.GEOM_WORDS)
+
+
+@triton.jit(do_not_specialize=["envs", "bodies", "count"])
 def place(
     placed: tl.tensor,
     geoms: tl.tensor,
@@ -36,50 +51,47 @@ def place(
     envs: tl.tensor,
     bodies: tl.tensor,
     count: tl.tensor,
-    nodes: tl.tensor,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    # Lanes past the end repeat the last slot, and write the same values to it.
-    item = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), envs * nodes * layout.WIDTH - 1)
-    env, index = item // (nodes * layout.WIDTH), item % (nodes * layout.WIDTH)
-    row = tl.load(moving + tl.minimum(index, count - 1))
+    item = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    exists = item // count < envs
+    env, index = tl.minimum(item // count, envs - 1), (item % count).to(tl.int32)
+    row = tl.load(moving + index)
     source = geoms + tl.maximum(row, 0) * layout.GEOM_WORDS
-    seen = index < count
+    seen = exists
     if variants is None:
         seen &= row >= 0
     else:
         source = tl.where(row < 0, variants[0] + (env * variants[1] + ~row * layout.GEOM_WORDS), source)
-    seen &= tl.load(source + layout.GEOM_HIDDEN) == 0
-    fixed = tl.load(source + layout.GEOM_FIXED) != 0
+    record = load_words(source, layout.GEOM_WORDS)
+    seen &= bits_of(record[layout.GEOM_HIDDEN]) == 0
+    fixed = bits_of(record[layout.GEOM_FIXED]) != 0
     zero = tl.zeros((BLOCK,), tl.float32)
     turn, shift = ((zero + 1.0, zero, zero), (zero, zero + 1.0, zero), (zero, zero, zero + 1.0)), (zero, zero, zero)
     if body_pos is None:
         seen &= fixed
     else:
-        body = tl.load(source + layout.GEOM_BODY)
+        body = bits_of(record[layout.GEOM_BODY])
         rows, position, good = load_pose(body_pos, body_quat, env, tl.minimum(body, bodies - 1))
         seen &= fixed | (good & (body < bodies))
         turn = choose(fixed, turn[0], rows[0]), choose(fixed, turn[1], rows[1]), choose(fixed, turn[2], rows[2])
         shift = choose(fixed, shift, position)
-    local = inverse_rotation_of(source)
+    local = inverse_rotation_of(record)
     rows = rotate(local, turn[0]), rotate(local, turn[1]), rotate(local, turn[2])
-    position = plus(shift, rotate(turn, reals(source + layout.GEOM_POSITION, 1)))
+    position = plus(shift, rotate(turn, vector_at(record, layout.GEOM_POSITION, 1)))
 
-    start = placed_start(placed, env, nodes)
-    record = start + nodes * layout.NODE_WORDS + index * layout.GEOM_WORDS
-    for axis in tl.static_range(3):
-        put_reals(record + layout.GEOM_ROTATION + 3 * axis, 1, rows[axis])
-    put_reals(record + layout.GEOM_POSITION, 1, position)
+    boxes = placed_boxes(placed, env, count)
+    tl.static_assert((layout.GEOM_ROTATION == 0) & (layout.GEOM_POSITION == 9) & (layout.GEOM_HALF == 12))
+    moved = rows[0] + rows[1] + rows[2] + position
     for word in tl.static_range(layout.GEOM_HALF, layout.GEOM_END):
-        tl.store(record + word, tl.load(source + word))
+        moved = moved + (record[word],)
+    put_words(placed_record(boxes, count, index), moved, layout.GEOM_END, exists)
 
-    centre = plus(position, rotate(rows, reals(source + layout.GEOM_CENTRE, 1)))
-    reach = rotate((absolute(rows[0]), absolute(rows[1]), absolute(rows[2])), reals(source + layout.GEOM_HALF, 1))
+    centre = plus(position, rotate(rows, vector_at(record, layout.GEOM_CENTRE, 1)))
+    sizes = vector_at(record, layout.GEOM_HALF, 1)
+    reach = rotate((absolute(rows[0]), absolute(rows[1]), absolute(rows[2])), sizes)
     padding = layout.PADDING * largest(plus(absolute(centre), reach))
-    half = plus(reach, (padding, padding, padding))
-    slot = start + index // layout.WIDTH * layout.NODE_WORDS + index % layout.WIDTH
-    put_reals(slot + layout.NODE_CENTRE, layout.WIDTH, choose(seen, centre, (0.0, 0.0, 0.0)))
-    put_reals(slot + layout.NODE_HALF, layout.WIDTH, choose(seen, half, (-layout.HUGE, -layout.HUGE, -layout.HUGE)))
-    tl.store(slot + layout.NODE_LINKS, tl.where(seen, (index << layout.TAG_BITS) | layout.GEOM, layout.EMPTY))
-    tl.store(slot + layout.NODE_ORDER, layout.IN_SLOT_ORDER)
+    half = choose(seen, plus(reach, (padding, padding, padding)), (-layout.HUGE, -layout.HUGE, -layout.HUGE))
+    box = choose(seen, centre, (0.0, 0.0, 0.0)) + half + (zero, zero)
+    put_words(boxes + index * BOX_WORDS, box, BOX_WORDS, exists)

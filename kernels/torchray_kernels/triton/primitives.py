@@ -18,11 +18,17 @@ def overlap(a: Span, b: Span) -> Span:
 
 
 @triton.jit
-def slab(origin: tl.tensor, direction: tl.tensor, half: tl.tensor, slack: tl.tensor) -> Span:
-    step = inverse(direction)
-    reach = half + tl.where(tl.abs(direction) < layout.PADDING, slack + 4.0 * layout.ROUNDING * half, 0.0)
+def slab(origin: tl.tensor, step: tl.tensor, half: tl.tensor, slack: tl.tensor) -> Span:
+    """`step` is the inverse of the direction."""
+    reach = half + tl.where(tl.abs(step) > 1.0 / layout.PADDING, slack + 4.0 * layout.ROUNDING * half, 0.0)
     low, high = (-reach - origin) * step, (reach - origin) * step
     return tl.minimum(low, high), tl.maximum(low, high), tl.full(low.shape, 1, tl.int1)
+
+
+@triton.jit
+def box(origin: Vector, step: Vector, half: Vector, slack: tl.tensor) -> Span:
+    across = overlap(slab(origin[0], step[0], half[0], slack), slab(origin[1], step[1], half[1], slack))
+    return overlap(across, slab(origin[2], step[2], half[2], slack))
 
 
 @triton.jit
@@ -53,8 +59,8 @@ def ball_on_axis(origin: Vector, direction: Vector, half: Vector, distance: tl.t
 @triton.jit
 def primitive_span(kind: tl.tensor, origin: Vector, direction: Vector, half: Vector, slack: tl.tensor) -> Span:
     if kind == layout.BOX:
-        across = overlap(slab(origin[0], direction[0], half[0], slack), slab(origin[1], direction[1], half[1], slack))
-        enter, leave, met = overlap(across, slab(origin[2], direction[2], half[2], slack))
+        step = inverse(direction[0]), inverse(direction[1]), inverse(direction[2])
+        enter, leave, met = box(origin, step, half, slack)
     elif kind == layout.PLANE:
         enter = -origin[2] / direction[2]
         leave = enter
@@ -69,7 +75,8 @@ def primitive_span(kind: tl.tensor, origin: Vector, direction: Vector, half: Vec
         front = ball_on_axis(origin, direction, half, side[0])
         enter, leave, met = front[0], ball_on_axis(origin, direction, half, side[1])[1], side[2] & front[2]
     else:
-        enter, leave, met = overlap(tube(origin, direction, half[0]), slab(origin[2], direction[2], half[2], slack))
+        ends = slab(origin[2], inverse(direction[2]), half[2], slack)
+        enter, leave, met = overlap(tube(origin, direction, half[0]), ends)
     return enter, leave, met
 
 

@@ -5,10 +5,12 @@ import triton.language as tl
 
 from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.primitives import primitive_normal
-from torchray_kernels.triton.surfaces import corner_of
+from torchray_kernels.triton.triangles import corner_of
 from torchray_kernels.triton.vectors import (
     Vector,
+    Words,
     any_lane,
+    bits_of,
     choose,
     cross,
     dot,
@@ -17,11 +19,10 @@ from torchray_kernels.triton.vectors import (
     line_start,
     minus,
     plus,
-    real,
-    reals,
     rotate,
     rotation_of,
     scale,
+    vector_at,
 )
 
 
@@ -32,25 +33,25 @@ def put_vector(output: tl.tensor, at: tl.tensor, a: Vector, mask: tl.tensor) -> 
 
 
 @triton.jit
-def local_point(record: tl.tensor, origin: Vector, direction: Vector, distance: tl.tensor) -> Vector:
-    offset = plus(minus(origin, reals(record + layout.GEOM_POSITION, 1)), scale(direction, distance))
+def local_point(record: Words, origin: Vector, direction: Vector, distance: tl.tensor) -> Vector:
+    offset = plus(minus(origin, vector_at(record, layout.GEOM_POSITION, 1)), scale(direction, distance))
     return rotate(inverse_rotation_of(record), offset)
 
 
 @triton.jit
-def cell_along(record: tl.tensor, point: Vector, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    cells = tl.load(record + layout.GEOM_CELLS + axis)
-    across = (point[axis] / real(record + layout.GEOM_HALF + axis) + 1.0) * 0.5 * cells
+def cell_along(record: Words, point: Vector, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    cells = bits_of(record[layout.GEOM_CELLS + axis])
+    across = (point[axis] / record[layout.GEOM_HALF + axis] + 1.0) * 0.5 * cells
     cell = tl.minimum(tl.maximum(across.to(tl.int32), 0), cells - 1)
     return cell, across - cell
 
 
 @triton.jit
-def face_of(lines: tl.tensor, record: tl.tensor, triangle: tl.tensor, point: Vector) -> tl.tensor:
+def face_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vector) -> tl.tensor:
     link = triangle >> 3
     in_block = (link & layout.TAG_MASK) == layout.TRIANGLES
     stored = tl.load(lines + line_start(link) + layout.BLOCK_FACES + (triangle & 7), in_block, 0)
-    columns = tl.load(record + layout.GEOM_CELLS)
+    columns = bits_of(record[layout.GEOM_CELLS])
     column, x = cell_along(record, point, 0)
     row, y = cell_along(record, point, 1)
     face = tl.where((stored < 0) | (columns == 0), stored, 2 * (row * columns + column) + (y > x).to(tl.int32))
@@ -58,9 +59,9 @@ def face_of(lines: tl.tensor, record: tl.tensor, triangle: tl.tensor, point: Vec
 
 
 @triton.jit
-def normal_of(lines: tl.tensor, record: tl.tensor, triangle: tl.tensor, point: Vector, direction: Vector) -> Vector:
+def normal_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vector, direction: Vector) -> Vector:
     """Of unit length and against the ray. A shape too small to have a normal faces the ray squarely."""
-    x, y, z = primitive_normal(tl.load(record + layout.GEOM_KIND), point, reals(record + layout.GEOM_HALF, 1))
+    x, y, z = primitive_normal(bits_of(record[layout.GEOM_KIND]), point, vector_at(record, layout.GEOM_HALF, 1))
     if any_lane(triangle != 0):
         link, slot = triangle >> 3, triangle & 7
         leaf, is_patch = lines + line_start(link), (link & layout.TAG_MASK) != layout.TRIANGLES

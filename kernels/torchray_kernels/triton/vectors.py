@@ -10,6 +10,8 @@ from torchray_kernels.triton.constants import layout
 Vector: TypeAlias = tl.tuple
 Matrix: TypeAlias = tl.tuple
 Strided: TypeAlias = tl.tuple
+Words: TypeAlias = tl.tuple
+Slopes: TypeAlias = tl.tuple
 
 
 @triton.jit
@@ -23,9 +25,34 @@ def reals(pointer: tl.tensor, stride: tl.constexpr) -> Vector:
 
 
 @triton.jit
-def put_reals(pointer: tl.tensor, stride: tl.constexpr, a: Vector) -> None:
-    for axis in tl.static_range(3):
-        tl.store(pointer + axis * stride, a[axis].to(tl.int32, bitcast=True))
+def load_words(pointers: tl.tensor, count: tl.constexpr) -> Words:
+    """Each lane's next words, as floats, in loads of 16 bytes. Loads whose words go unused are not compiled."""
+    words: Words = ()
+    for first in tl.static_range(0, count, 4):
+        four = real(pointers[:, None] + (first + tl.arange(0, 4))[None, :])
+        even, odd = tl.split(tl.reshape(four, (pointers.shape[0], 2, 2)))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        words = words + (a, b, c, d)
+    return words
+
+
+@triton.jit
+def put_words(pointers: tl.tensor, words: Words, count: tl.constexpr, mask: tl.tensor) -> None:
+    for first in tl.static_range(0, count, 4):
+        four = tl.join(tl.join(words[first], words[first + 2]), tl.join(words[first + 1], words[first + 3]))
+        at = pointers[:, None] + (first + tl.arange(0, 4))[None, :]
+        tl.store(at, bits_of(tl.reshape(four, (pointers.shape[0], 4))), mask[:, None])
+
+
+@triton.jit
+def vector_at(words: Words, first: tl.constexpr, stride: tl.constexpr) -> Vector:
+    return words[first], words[first + stride], words[first + 2 * stride]
+
+
+@triton.jit
+def bits_of(a: tl.tensor) -> tl.tensor:
+    return a.to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -80,9 +107,28 @@ def size_of(a: Vector) -> tl.tensor:
 
 
 @triton.jit
+def negative(a: tl.tensor) -> tl.tensor:
+    """Unlike `-a`, which Triton subtracts from zero, it takes neither an instruction nor a register."""
+    return a * -1.0
+
+
+COMPILED = tl.constexpr(isinstance(negative, triton.JITFunction))
+
+
+@triton.jit
+def reciprocal(a: tl.tensor) -> tl.tensor:
+    """What `1.0 / a` compiles to, less six instructions for sizes outside 1e-38 to 1e38."""
+    if COMPILED:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [a], tl.float32, True, 1)
+    else:
+        result = 1.0 / a
+    return result
+
+
+@triton.jit
 def inverse(a: tl.tensor) -> tl.tensor:
     """Finite even at zero, so that a ray in a face's plane makes no NaN."""
-    return 1.0 / tl.where(tl.abs(a) < layout.TINY, layout.TINY, a)
+    return reciprocal(tl.where(tl.abs(a) < layout.TINY, layout.TINY, a))
 
 
 @triton.jit
@@ -91,28 +137,40 @@ def rotate(rows: Matrix, a: Vector) -> Vector:
 
 
 @triton.jit
-def rotation_of(record: tl.tensor) -> Matrix:
-    at = record + layout.GEOM_ROTATION
-    return reals(at, 1), reals(at + 3, 1), reals(at + 6, 1)
+def rotation_of(record: Words) -> Matrix:
+    at: tl.constexpr = layout.GEOM_ROTATION
+    return vector_at(record, at, 1), vector_at(record, at + 3, 1), vector_at(record, at + 6, 1)
 
 
 @triton.jit
-def inverse_rotation_of(record: tl.tensor) -> Matrix:
-    at = record + layout.GEOM_ROTATION
-    return reals(at, 3), reals(at + 1, 3), reals(at + 2, 3)
+def inverse_rotation_of(record: Words) -> Matrix:
+    at: tl.constexpr = layout.GEOM_ROTATION
+    return vector_at(record, at, 3), vector_at(record, at + 1, 3), vector_at(record, at + 2, 3)
+
+
+@triton.jit
+def columns(a: Vector) -> Vector:
+    return a[0][:, None], a[1][:, None], a[2][:, None]
+
+
+@triton.jit
+def address(source: Strided, env: tl.tensor, item: tl.tensor) -> tl.tensor:
+    """In 64 bits, because a small view may have the strides of a huge tensor."""
+    return source[0] + (tl.cast(env, tl.int64) * source[1] + tl.cast(item, tl.int64) * source[2])
 
 
 @triton.jit
 def load_vector(source: Strided, env: tl.tensor, item: tl.tensor, first_axis: tl.constexpr) -> Vector:
-    at = source[0] + (env * source[1] + item * source[2] + first_axis * source[3])
-    return tl.load(at), tl.load(at + source[3]), tl.load(at + 2 * source[3])
+    stride = tl.cast(source[3], tl.int64)
+    at = address(source, env, item) + first_axis * stride
+    return tl.load(at), tl.load(at + stride), tl.load(at + 2 * stride)
 
 
 @triton.jit
 def load_pose(pos: Strided, quat: Strided, env: tl.tensor, item: tl.tensor) -> tuple[Matrix, Vector, tl.tensor]:
     """A rotation, a position, and whether they are good numbers."""
     position = load_vector(pos, env, item, 0)
-    w = tl.load(quat[0] + (env * quat[1] + item * quat[2]))
+    w = tl.load(address(quat, env, item))
     x, y, z = load_vector(quat, env, item, 1)
     square = w * w + x * x + y * y + z * z
     sx, sy, sz = scale((x, y, z), 2.0 / square)
@@ -130,9 +188,14 @@ def any_lane(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def highest_bit(bits: tl.tensor) -> tl.tensor:
+    """Of a byte or a single bit. Read from a float's exponent: the interpreter has no count of leading zeros."""
+    return ((bits_of(bits.to(tl.float32)) >> 23) - 127) & 31
+
+
+@triton.jit
 def lowest_bit(bits: tl.tensor) -> tl.tensor:
-    """Its index, read from a float's exponent: the interpreter has no count of trailing zeros."""
-    return ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+    return highest_bit(bits & -bits)
 
 
 @triton.jit
@@ -154,19 +217,18 @@ def slot_at(order: tl.tensor, flip: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slopes_of(origin: Vector, direction: Vector) -> tuple[Vector, Vector]:
+def slopes_of(origin: Vector, direction: Vector) -> Slopes:
     """Along each axis a ray reaches coordinate c at distance c * step + offset."""
     step = inverse(direction[0]), inverse(direction[1]), inverse(direction[2])
     return step, times(scale(origin, -1.0), step)
 
 
 @triton.jit
-def enters_box(
-    step: Vector, offset: Vector, near: tl.tensor, far: tl.tensor, centre: Vector, half: Vector
-) -> tl.tensor:
+def enters_box(slopes: Slopes, near: tl.tensor, far: tl.tensor, centre: Vector, half: Vector) -> tl.tensor:
+    step, offset = slopes
     enter, leave = near, far
     for axis in tl.static_range(3):
         middle = tl.fma(centre[axis], step[axis], offset[axis])
-        enter = tl.maximum(enter, tl.fma(half[axis], -tl.abs(step[axis]), middle))
+        enter = tl.maximum(enter, tl.fma(negative(half[axis]), tl.abs(step[axis]), middle))
         leave = tl.minimum(leave, tl.fma(half[axis], tl.abs(step[axis]), middle))
     return enter <= leave * (1.0 + layout.PADDING)

@@ -1,0 +1,167 @@
+"""The walk over the static geoms and then the moving ones. It meets primitives at once, and queues surfaces."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+from torchray_kernels.triton import counting
+from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.counting import tally
+from torchray_kernels.triton.lanes import move_on, nodes_are_next, open_nodes, start_lanes
+from torchray_kernels.triton.packets import WARP, beam_of, packet_goes_on, start_packet, step_packet, touched
+from torchray_kernels.triton.placing import BOX_WORDS, placed_record
+from torchray_kernels.triton.primitives import box, primitive_span
+from torchray_kernels.triton.rays import Best, Ray, in_frame_of, near_for
+from torchray_kernels.triton.surfaces import Queue, World, enqueue
+from torchray_kernels.triton.vectors import (
+    Vector,
+    Words,
+    any_lane,
+    bits_of,
+    enters_box,
+    largest,
+    load_words,
+    lowest_bit,
+    minus,
+    order_key,
+    slopes_of,
+    vector_at,
+)
+
+Search: TypeAlias = tl.tuple  # the walk through the static tree, and the first moving geom that is still to be met
+
+
+@triton.jit
+def start_search(roots: tl.tensor, block: tl.constexpr, mode: tl.constexpr) -> Search:
+    if mode == "packet":
+        walk = start_packet(tl.zeros_like(roots), roots != 0)
+    else:
+        walk = start_lanes(tl.zeros((block,), tl.int32) + roots * layout.NODE)
+    return walk, tl.zeros_like(roots)
+
+
+@triton.jit
+def search_goes_on(search: Search, count: tl.tensor, mode: tl.constexpr) -> tl.tensor:
+    if mode == "packet":
+        static = packet_goes_on(search[0])
+    else:
+        static = any_lane(search[0][0] != layout.EMPTY)
+    return static | (search[1] < count)
+
+
+@triton.jit
+def is_upright(record: Words) -> tl.tensor:
+    """A rotation with nothing above its diagonal is diagonal, and leaves a box as it is."""
+    at: tl.constexpr = layout.GEOM_ROTATION
+    return (record[at + 1] == 0) & (record[at + 2] == 0) & (record[at + 5] == 0)
+
+
+@triton.jit
+def meet_geom(
+    pointer: tl.tensor,
+    kind: tl.tensor,
+    key: tl.tensor,
+    ray: Ray,
+    step: Vector,
+    mask: tl.tensor,
+    best: Best,
+    queue: Queue,
+    counts: tl.tensor,
+    cull: tl.constexpr,
+    hops: tl.constexpr,
+    named: tl.constexpr,
+) -> tuple[Best, Queue]:
+    """The lanes of the mask have geoms of one kind; if that is a surface, the same one."""
+    record = load_words(tl.broadcast_to(pointer, mask.shape), layout.GEOM_END)
+    if kind == layout.SURFACE:
+        tally(counts, counting.QUEUE, mask)
+        queue = enqueue(queue, key, record, ray, mask, best[0])
+    else:
+        tally(counts, counting.PRIMITIVE, mask)
+        position, half = vector_at(record, layout.GEOM_POSITION, 1), vector_at(record, layout.GEOM_HALF, 1)
+        slack = layout.ROUNDING * largest(position)
+        if any_lane(mask & ~((kind == layout.BOX) & is_upright(record))):
+            origin, direction = in_frame_of(record, ray)
+            t, leave, met = primitive_span(kind, origin, direction, half, slack)
+        else:
+            t, leave, met = box(minus(ray[0], position), step, half, slack)
+        near, geom = near_for(record, ray, hops), bits_of(record[layout.GEOM_ID])
+        if not cull:
+            t = tl.where(t >= near, t, leave)
+        met &= mask & (t >= near) & (t <= best[0])
+        if named:
+            met &= (t < best[0]) | (geom < best[1])
+        best = (
+            tl.where(met, t, best[0]),
+            tl.where(met, geom, best[1]),
+            tl.where(met, key, best[2]),
+            tl.where(met, 0, best[3]),
+        )
+    return best, queue
+
+
+@triton.jit
+def search_geoms(
+    static_tree: tl.tensor,
+    world: World,
+    search: Search,
+    ray: Ray,
+    best: Best,
+    patience: tl.tensor,
+    width: tl.tensor,
+    counts: tl.tensor,
+    mode: tl.constexpr,
+    cull: tl.constexpr,
+    hops: tl.constexpr,
+    named: tl.constexpr,
+) -> tuple[Search, Best, tl.tensor, tl.tensor]:
+    """Goes on until the end, or until the queue is full. Also returns its keys, and what each ray waits for."""
+    geoms, boxes, count = world
+    walk, first = search
+    slopes, near = slopes_of(ray[0], ray[1]), ray[2]
+    beam = beam_of(ray[0], ray[1], best[0] >= 0, counts)
+    queue = tl.zeros((WARP,), tl.int32), tl.zeros(near.shape, tl.int32), tl.zeros_like(first)
+    if mode == "packet":
+        while packet_goes_on(walk) & (queue[2] < WARP):
+            walk, leaf, mask = step_packet(static_tree, walk, beam, slopes, near, best[0], counts)
+            if leaf != layout.EMPTY:
+                row = leaf >> layout.TAG_BITS
+                record = geoms + row * layout.GEOM_WORDS
+                kind = tl.load(record + layout.GEOM_KIND)
+                best, queue = meet_geom(record, kind, row, ray, slopes[0], mask, best, queue, counts, cull, hops, named)
+    else:
+        order = order_key(ray[1])
+        while any_lane(walk[0] != layout.EMPTY) & (queue[2] < WARP):
+            if nodes_are_next(walk[0], patience):
+                walk, served = open_nodes(static_tree, walk, slopes, order, near, best[0], width, counts)
+            else:
+                rows = tl.where((walk[0] & layout.TAG_MASK) == layout.GEOM, walk[0] >> layout.TAG_BITS, -1)
+                records, row = geoms + tl.maximum(rows, 0) * layout.GEOM_WORDS, tl.max(rows, 0)
+                kind = tl.load(geoms + row * layout.GEOM_WORDS + layout.GEOM_KIND)
+                alike = (rows >= 0) & (tl.load(records + layout.GEOM_KIND) == kind)
+                served = tl.where(kind == layout.SURFACE, rows == row, alike)
+                best, queue = meet_geom(
+                    records, kind, rows, ray, slopes[0], served, best, queue, counts, cull, hops, named
+                )
+            walk = move_on(static_tree, walk, order, served)
+
+    # The beam meets a warp's worth of moving geoms in one test.
+    while (first < count) & (queue[2] < WARP):
+        indices = first + tl.arange(0, WARP)
+        each = load_words(boxes + tl.minimum(indices, count - 1) * BOX_WORDS, BOX_WORDS)
+        pending = touched(beam, best[0], vector_at(each, 0, 1), vector_at(each, 3, 1), indices < count, counts)
+        while (pending != 0) & (queue[2] < WARP):
+            index = first + lowest_bit(pending)
+            pending &= pending - 1
+            one = load_words(tl.broadcast_to(boxes + index * BOX_WORDS, near.shape), BOX_WORDS)
+            inside = enters_box(slopes, near, best[0], vector_at(one, 0, 1), vector_at(one, 3, 1))
+            tally(counts, counting.SLOT, inside)
+            if any_lane(inside):
+                placed = placed_record(boxes, count, index)
+                its = tl.load(placed + layout.GEOM_KIND)
+                best, queue = meet_geom(
+                    placed, its, ~index, ray, slopes[0], inside, best, queue, counts, cull, hops, named
+                )
+        first += tl.where(pending == 0, WARP, lowest_bit(pending))
+    return (walk, first), best, queue[0], queue[1]

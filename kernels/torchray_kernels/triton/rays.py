@@ -1,0 +1,90 @@
+"""Reads rays, and moves them into the frame of a geom."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.vectors import (
+    Matrix,
+    Strided,
+    Vector,
+    Words,
+    bits_of,
+    choose,
+    dot,
+    inverse_rotation_of,
+    load_pose,
+    load_vector,
+    minus,
+    plus,
+    rotate,
+    scale,
+    size_of,
+    vector_at,
+)
+
+Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, the geom passed
+# Distance, geom id, the geom's key, and a leaf's link with the slot in three more bits, or 0 on a primitive.
+# A lane with no ray to cast has a negative distance, and so enters no box.
+Best: TypeAlias = tl.tuple
+NOTHING = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def heading_of(rows: Matrix) -> Matrix:
+    upright = rows[0][0] * rows[0][0] + rows[1][0] * rows[1][0] < layout.UPRIGHT
+    x, y = tl.where(upright, rows[1][1], rows[0][0]), tl.where(upright, -rows[0][1], rows[1][0])
+    length, zero = tl.sqrt_rn(x * x + y * y), tl.zeros_like(x)
+    cos, sin = x / length, y / length
+    return (cos, -sin, zero), (sin, cos, zero), (zero, zero, zero + 1.0)
+
+
+@triton.jit
+def load_ray(
+    origins: Strided,
+    directions: Strided,
+    frame_pos: Strided,
+    frame_quat: Strided,
+    env: tl.tensor,
+    frame: tl.tensor,
+    index: tl.tensor,
+    heading: tl.constexpr,
+) -> tuple[Vector, Vector, tl.tensor]:
+    """An origin and a unit direction in the world frame, and whether they are good. A bad ray is zeroed."""
+    origin, direction = load_vector(origins, env, index, 0), load_vector(directions, env, index, 0)
+    # An exact rescaling keeps the square of any finite length in range.
+    size = size_of(direction)
+    direction = scale(
+        direction, tl.where(size < 1.0e-12, layout.RESCALE, tl.where(size > 1.0e12, 1.0 / layout.RESCALE, 1.0))
+    )
+    if frame_pos is not None:
+        turn, shift, good_frame = load_pose(frame_pos, frame_quat, env, frame)
+        if heading:
+            turn = heading_of(turn)
+        origin, direction = (
+            plus(rotate(turn, origin), shift),
+            scale(rotate(turn, direction), tl.where(good_frame, 1.0, 0.0)),
+        )
+    length = tl.sqrt_rn(dot(direction, direction))
+    good = (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
+    unit = tl.div_rn(direction[0], length), tl.div_rn(direction[1], length), tl.div_rn(direction[2], length)
+    return choose(good, origin, (0.0, 0.0, 0.0)), choose(good, unit, (0.0, 0.0, 0.0)), good
+
+
+@triton.jit
+def in_frame_of(record: Words, ray: Ray) -> tuple[Vector, Vector]:
+    back = inverse_rotation_of(record)
+    return rotate(back, minus(ray[0], vector_at(record, layout.GEOM_POSITION, 1))), rotate(back, ray[1])
+
+
+@triton.jit
+def near_for(record: Words, ray: Ray, hops: tl.constexpr) -> tl.tensor:
+    """A ray that has passed a geom at its near limit meets only higher ids there."""
+    near = ray[2]
+    if hops:
+        geom = bits_of(record[layout.GEOM_ID])
+        gap = tl.where(ray[3] == geom, tl.maximum(near * layout.PADDING, layout.HOP_GAP), 0.0)
+        near += tl.where(geom < ray[3], near * layout.NEXT_FLOAT + layout.TINY, gap)
+    return near
