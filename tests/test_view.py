@@ -216,3 +216,9 @@ def test_the_pages_triangles_lie_on_the_geoms():
         state["directions"] = floats(-normals)[None]
         cast = torchray.RayCast(scene.select(geoms=[geom]), max_distance=1, cull_backfaces=True)
         assert torch.allclose(cast(state)["distance"], torch.tensor(0.05), atol=0.005), scene.kind[geom]
+
+
+def test_a_room_that_is_asked_for_surrounds_the_robot_and_not_its_world(view):
+    Path("world.xml").write_text(Path("world.xml").read_text().replace('pos="0 0 1"', 'pos="100 50 1"'))
+    hits = view("world.xml --room --body base --pos 0 0 0.2 --sensor lidar")[1]
+    close([hits.min(0)[:2], hits.max(0)[:2]], [(97, 47), (103, 53)], 1e-3)

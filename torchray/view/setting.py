@@ -98,7 +98,7 @@ def _is_robot_alone(model: Any) -> bool:
 
 def _add_room(spec: Any, model: Any, data: Any, group: int) -> None:
     """On a last body, so that the model's ids stay. Walls are planes, which a picture sees through from outside."""
-    places = np.r_[data.xpos[1:], data.geom_xpos] if model.nbody > 1 else data.xpos
+    places = np.r_[data.xpos[1:], data.geom_xpos[model.geom_bodyid > 0]] if model.nbody > 1 else data.xpos
     centre = (places.min(0) + places.max(0)) / 2
     scale = max(float(np.abs(places - centre).max()), 1.0)
     room = spec.worldbody.add_body(name=ROOM, pos=[*centre[:2], min(lowest_point(model, data), 0)])
