@@ -24,8 +24,9 @@ if not torch.cuda.is_available():
 from triton.testing import do_bench
 
 import torchray
-from benchmarks import casters, timing, workloads
+from benchmarks import casters, workloads
 from benchmarks.pipeline import parkour_stages
+from torchray.bench import timing
 from torchray_kernels.triton.plan import DEFAULT, Plan, using
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

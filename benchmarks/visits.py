@@ -50,10 +50,10 @@ INSTRUCTIONS = {
 
 
 def order_of(w: workloads.Workload, plan: Plan, device: torch.device) -> np.ndarray:
-    """Which of the sensor's rays each lane takes. A height scan does not know that its points are a grid."""
+    """Which of the sensor's rays each lane takes."""
     s = w.sensor
     pattern = (torch.from_numpy(part).float()[None].to(device) for part in (s.origins, s.directions))
-    rays = Rays(*pattern, s.min_distance, s.max_distance, columns=0 if s.yaw_only else s.image[1])
+    rays = Rays(*pattern, s.min_distance, s.max_distance, columns=s.image[1])
     order = ray_order(rays, ENVS, plan)
     return np.arange(len(s.origins)) if order is None else order.cpu().numpy()
 

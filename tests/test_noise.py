@@ -24,7 +24,7 @@ RANDOM = {
 
 def spoil(stage, value, valid=None):
     valid = torch.ones_like(value, dtype=torch.bool) if valid is None else valid
-    return stage.spoil(Reading(value.where(valid, MISS), valid, MISS))
+    return stage._spoil(Reading(value.where(valid, MISS), valid, MISS))
 
 
 def through_a_pipeline(stage, envs, device="cpu", **options):

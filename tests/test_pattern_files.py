@@ -58,6 +58,8 @@ def test_npy_tables_and_frames(tmp_path):
         ("azimuth_mrad,elevation_mrad\n1,1", {}, "neither degrees nor radians"),
         ("0,0.1\n20,0.2", {}, "pass unit="),
         ("azimuth,elevation\n", {}, "no rows"),
+        ("azimuth_deg,elevation_deg\n#DIV/0!,1\n2,3", {}, "line 2 has '#DIV/0!'"),
+        ("azimuth_deg,elevation_deg\n2,3\n#N/A,1", {}, "line 3 has '#N/A'"),
         ("azimuth,elevation\n1,0.5\n", {}, "degrees or radians; pass unit="),
         (LIVOX, {"unit": "rad"}, "header says 'deg'"),
         (LIVOX.replace("120.25", "n/a"), {}, "line 3 has 'n/a' for 'azimuth/deg'; put a finite number"),

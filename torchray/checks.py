@@ -3,7 +3,9 @@
 import difflib
 import math
 import operator
+import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,18 +19,24 @@ Array = NDArray[Any]
 
 
 def whole(name: str, value: Any, *, least: int = 0, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
-        raise TorchrayError(f"{name} must be a whole number{_bounds(least, most)}; got {value!r}")
-    return operator.index(value)
+    try:
+        result = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        result = None
+    if result is None or not least <= result <= most:
+        raise TorchrayError(f"{name} must be a whole number{_bounds(least, most)}; got {value!r:.200}")
+    if result >= 2**63:
+        raise TorchrayError(f"{name} must fit in 64 bits; got {value!r:.200}")
+    return result
 
 
 def number(name: str, value: Any, *, least: float = -math.inf, most: float = math.inf) -> float:
     try:
         result = math.nan if isinstance(value, str) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not math.isfinite(result) or not least <= result <= most:
-        raise TorchrayError(f"{name} must be a finite number{_bounds(least, most)}; got {value!r}")
+        raise TorchrayError(f"{name} must be a finite number{_bounds(least, most)}; got {value!r:.200}")
     return result
 
 
@@ -69,12 +77,16 @@ def _bounds(least: float, most: float) -> str:
 def array(name: str, value: Any, shape: tuple[int | str, ...], *, integer: bool = False) -> Array:
     """A finite float64 or int64 copy. An axis of `shape` given as a word may have any length."""
     wanted = f"[{', '.join(map(str, shape))}]"
+    if isinstance(value, Tensor):  # NumPy has no bfloat16, which autocast makes
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    kind = "whole numbers" if integer else "numbers"
+    if (text := _text_in(value)) is not None:
+        raise TorchrayError(f"{name} must hold {kind}; got text, such as {text:.60}")
     try:
-        result = np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+        result = np.array(value)
     except ValueError:
         raise TorchrayError(f"{name} must have the shape {wanted}; its rows differ in length") from None
     if result.size and result.dtype.kind not in ("iu" if integer else "iuf"):
-        kind = "whole numbers" if integer else "numbers"
         raise TorchrayError(f"{name} must hold {kind}; got {result.dtype.name}, such as {result.flat[0]!s:.60}")
     if not result.size and 0 in shape:
         result = result.reshape([0 if isinstance(size, str) else size for size in shape])
@@ -85,6 +97,26 @@ def array(name: str, value: Any, shape: tuple[int | str, ...], *, integer: bool 
         where = np.argwhere(~np.isfinite(result))[0]
         raise TorchrayError(f"{name} must be finite; {name}{where.tolist()} is {result[tuple(where)]}")
     return result.astype(np.int64 if integer else np.float64)
+
+
+def _text_in(value: Any) -> str | None:
+    """NumPy would give every element the room of the longest string, which a small file can make terabytes."""
+    level = [value]
+    for _ in range(64):  # the most that NumPy nests
+        level = [item for part in level if isinstance(part, list | tuple) for item in part]
+        types = set(map(type, level))
+        if str in types:
+            return next(item for item in level if isinstance(item, str))
+        if not types & {list, tuple}:
+            break
+    return None
+
+
+def path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TorchrayError(f"expected a path; got {type(value).__name__}")
+    # Not Path.expanduser, which raises for a name such as "~draft.xml".
+    return Path(os.path.expanduser(value))
 
 
 def unit_quaternions(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:

@@ -132,6 +132,41 @@ def _view(options: argparse.Namespace) -> int:
     return 0
 
 
+def _declare_bench(commands: Any) -> None:
+    about = "time a step from poses to actions, and its segments apart, for every combination of the axes"
+    bench = commands.add_parser("bench", help=about, description=about)
+    add = bench.add_argument
+    add("--model", type=Path, metavar="FILE", help="MJCF or URDF (default: a quadruped)")
+    add("--body", metavar="NAME", help="the body that carries the sensor; needed with --model")
+    add("--pos", type=_number, nargs=3, metavar=("X", "Y", "Z"), help="the sensor's place in that body")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="(default: %(default)s)")
+    add("--threads", type=_whole(most=1024), metavar="N", help="(default: torch's)")
+    add("--seed", type=_whole(0), default=0, metavar="N", help="of the terrain and the poses (default: 0)")
+    add("--rounds", type=_whole(), default=7, metavar="N", help="the best counts (default: %(default)s)")
+    add("--json", type=_output(".json"), metavar="FILE", help="write the results, hardware and versions")
+    add("--profile", type=Path, metavar="FOLDER", help="write a trace of each case, for torch-tb-profiler")
+    axis = bench.add_argument_group("axes; each takes several values, and defaults to its first").add_argument
+    for name, choices, meaning in (
+        ("--terrain", ("primitives", "mesh", "hfield", "own"), "added to the model; own adds none"),
+        ("--sensor", ("camera", "lidar", "scan"), None),
+        ("--filter", ("none", "kernel", "multihop"), "how rays pass the robot's own geoms"),
+        ("--mode", ("eager", "compiled", "graph"), "of the whole step"),
+        ("--path", ("zero-copy", "numpy"), "from the observation to the policy"),
+    ):
+        axis(name, choices=choices, nargs="+", default=choices[:1], help=meaning)
+    axis("--envs", type=_whole(most=MAX_ENVS), nargs="+", default=[256], metavar="N", help="(default: 256)")
+    axis("--rays", type=_whole(most=2**20), nargs="+", metavar="N", help="about this many (default: 2304, 8192, 187)")
+    axis("--period", type=_whole(most=1000), nargs="+", default=[1], metavar="N", help="steps a frame (default: 1)")
+    bench.set_defaults(command=_bench)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from torchray.bench.run import run
+
+    run(options)
+    return 0
+
+
 def _declare_doctor(commands: Any) -> None:
     about = "print versions and capabilities, and check the kernels on this machine's devices"
     commands.add_parser("doctor", help=about, description=about).set_defaults(command=_doctor)
@@ -148,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
     version = next((found.version for found in metadata.distributions(name="torchray-sim")), "(not installed)")
     parser.add_argument("--version", action="version", version=f"torchray {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", title="commands")
-    for declare in (_declare_demo, _declare_view, _declare_doctor):
+    for declare in (_declare_demo, _declare_view, _declare_bench, _declare_doctor):
         declare(commands)
     return parser
 

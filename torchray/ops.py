@@ -169,11 +169,6 @@ class _Query:
             raise TorchrayError(f"the scene has moving geoms, so body_pos and body_quat need {bodies} bodies or more")
 
     def run(self, results: Sequence[Tensor]) -> None:
-        if self.rays.heading and kernel_for(self.kernel, self.device.type) == "triton":  # TRANSITION
-            from torchray import rotations
-
-            quat = rotations.heading(rotations.normalise(self.rays.frame_quat))
-            self.rays = self.rays._replace(frame_quat=quat, heading=False)
         hits = Hits(**dict(zip(self.outputs, results, strict=True)))
         _load_kernel(self.kernel, self.device.type)(self.geometry, self.rays, self.poses, hits)
 

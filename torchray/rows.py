@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +15,18 @@ def resolve_rows(rows: Rows, envs: int, device: torch.device, *, repeats: bool =
     """A bool mask [envs], or int64 ids, on the device. None is a mask of all. Ids on a GPU are not checked."""
     if rows is None:
         return torch.ones(envs, dtype=torch.bool, device=device)
-    if isinstance(rows, slice):
-        return torch.arange(envs, device=device)[rows]
-    given = torch.as_tensor(rows)
+    try:
+        if isinstance(rows, slice):
+            return torch.arange(envs, device=device)[rows]
+        # torch takes no array that runs backwards.
+        given = torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
+    except (TypeError, ValueError, RuntimeError):
+        raise TorchrayError(f"rows must be int64 ids, a bool mask or a rising slice; got {rows!r:.200}") from None
     if given.dtype == torch.bool:
         if given.shape not in ((envs,), (envs, 1)):
             raise TorchrayError(f"a mask of rows must have the shape [{envs}]; got {list(given.shape)}")
         return given.reshape(envs).to(device)
-    if (given.is_floating_point() or given.dtype == torch.uint8) and given.numel():
+    if (given.is_floating_point() or given.is_complex() or given.dtype == torch.uint8) and given.numel():
         raise TorchrayError(f"rows must be int64 ids, a bool mask or a slice; got {given.dtype}")
     ids = given.flatten().long()
     if ids.device.type == "cpu":

@@ -87,7 +87,7 @@ def _chosen_file(source: Any, *, heights: bool) -> Path | None:
         raise TorchrayError(f"map must be a path, a list of paths or an array of heights; got {source!r:.200}")
     if not all(isinstance(each, str | os.PathLike) for each in candidates):
         return None
-    files = [Path(each).expanduser() for each in candidates]
+    files = [checks.path(each) for each in candidates]
     for file in files:
         if file.suffix.lower() in (height_files if heights else mesh_files).SUFFIXES:
             return file

@@ -3,7 +3,7 @@
 import json
 import sys
 from argparse import Namespace
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ def _cases(options: Namespace) -> list[Case]:
     chosen = vars(options) | {"rays": options.rays or [None]}
     names = [field.name for field in fields(Case)]
     rows = (dict(zip(names, values, strict=True)) for values in product(*(chosen[name] for name in names)))
-    return [Case(**row | {"rays": row["rays"] or USUAL_RAYS[row["sensor"]]}) for row in rows]
+    return [replace(Case(**row), rays=row["rays"] or USUAL_RAYS[row["sensor"]]) for row in rows]
 
 
 @torch.no_grad()

@@ -15,11 +15,11 @@ from torchray.bench.world import StoredPoses, World
 from torchray.errors import UnsupportedError
 from torchray.runtime.arena import Arena
 from torchray.runtime.graphs import capture
-from torchray.runtime.pipeline import Pipeline, _apply
+from torchray.runtime.pipeline import Pipeline, apply_stage
 from torchray.scene import Scene
 from torchray.scene.selection import with_descendants
 from torchray.sensors.camera import DepthCamera
-from torchray.sensors.caster import Held, SceneCaster, _kept
+from torchray.sensors.caster import Held, SceneCaster, keep_hits
 from torchray.sensors.height_scan import HeightScan
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.lens import Pinhole
@@ -66,7 +66,7 @@ class _HoppingCaster(SceneCaster):
     def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
         origins, directions = rays.in_world()
         inputs: Any = {"origins": origins, "directions": directions, "body_pos": poses.pos, "body_quat": poses.quat}
-        return _kept(outputs, self.hops._compute(inputs, origins.shape[0]), into)
+        return keep_hits(outputs, self.hops._compute(inputs, origins.shape[0]), into)
 
 
 def make_sensor(case: Case, scene: Scene, body: int, pos: Sequence[float] | None) -> Sensor:
@@ -154,7 +154,7 @@ class Step:
         def through_stages() -> Tensor:
             passed = reading
             for stage in pipeline.stages:
-                passed = _apply(stage, passed, tick)
+                passed = apply_stage(stage, passed, tick)
             return passed.value
 
         stacked = through_stages()

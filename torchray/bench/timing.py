@@ -26,7 +26,7 @@ def seconds_per_step(
     after_round: Callable[[str], None] = lambda name: None,
 ) -> dict[str, float]:
     """The steps take turns, each running for `seconds` a round. Returns each one's best round, by its median."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
     best = dict.fromkeys(steps, float("inf"))
     for step in steps.values():
         step()

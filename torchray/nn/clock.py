@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule
 from torchray.rows import Rows, row_mask
@@ -25,7 +25,7 @@ class Clock(DeviceModule):
 
     def __init__(self, num_envs: int, period: int = 1, phase: Any = 0) -> None:
         super().__init__()
-        self.num_envs, self.period = checks.whole("num_envs", num_envs), checks.whole("period", period, least=1)
+        self.num_envs, self.period = limits.environments(num_envs), checks.whole("period", period, least=1)
         self.random_phase = isinstance(phase, str) and bool(checks.choice("phase", phase, ["random"]))
         if self.random_phase or isinstance(phase, int):
             phase = [0 if self.random_phase else phase] * self.num_envs

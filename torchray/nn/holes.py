@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.nn.image import Margins
 from torchray.nn.noise import Band, checked_band, returns_in
 from torchray.nn.stage import Noise, Reading, draw_whole, image_size, whole_range
@@ -27,7 +27,7 @@ class Dropout(Noise):
         self.probability = checks.probability("probability", probability)
         self.band, self.fill = checked_band(band), checks.fill(fill)
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         return lose(reading, returns_in(self.band, reading) & _chance(reading.value, self.probability), self.fill)
 
 
@@ -43,9 +43,9 @@ class EdgeHoles(Noise):
         super().__init__()
         self.threshold = checks.positive("threshold", threshold)
         self.probability = checks.probability("probability", probability)
-        self.width, self.fill = checks.whole("width", width, least=1), checks.fill(fill)
+        self.width, self.fill = limits.passes("width", width), checks.fill(fill)
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         value, valid, _ = reading
         edges_near = torch.zeros_like(value)
         for axis, length in zip((-2, -1), image_size(self, value), strict=True):
@@ -77,12 +77,15 @@ class Patches(Noise):
         fill: float | None = None,
     ) -> None:
         super().__init__()
-        self.count, self.probability = checks.whole("count", count), checks.probability("probability", probability)
+        self.count, self.probability = (
+            limits.passes("count", count, least=0),
+            checks.probability("probability", probability),
+        )
         self.height, self.width = whole_range("height", height, least=1), whole_range("width", width, least=1)
         self.on = checks.choice("on", on, ("returns", "misses", "all"))
         self.band, self.fill = checked_band(band), checks.fill(fill)
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         value, valid, _ = reading
         height, width = image_size(self, value)
         rows, columns = self._stretches(self.height, height, value), self._stretches(self.width, width, value)
@@ -112,8 +115,8 @@ class BlindMargins(Margins, Noise):
         super().__init__(top=top, bottom=bottom, left=left, right=right)
         self.fill = checks.fill(fill)
 
-    def spoil(self, reading: Reading) -> Reading:
-        rows, columns = self.window(reading.value)
+    def _spoil(self, reading: Reading) -> Reading:
+        rows, columns = self._window(reading.value)
         row, column = (torch.arange(size, device=reading.value.device) for size in image_size(self, reading.value))
         blind = ((row < rows.start) | (row >= rows.stop))[:, None] | (column < columns.start) | (column >= columns.stop)
         return lose(reading, reading.valid & blind, self.fill)

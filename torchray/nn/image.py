@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.nn.clock import Tick
 from torchray.nn.stage import Reading, Stage, image_size
@@ -18,7 +18,7 @@ class Margins(Stage):
         self.top, self.bottom = checks.whole("top", top), checks.whole("bottom", bottom)
         self.left, self.right = checks.whole("left", left), checks.whole("right", right)
 
-    def window(self, x: Tensor) -> tuple[slice, slice]:
+    def _window(self, x: Tensor) -> tuple[slice, slice]:
         height, width = image_size(self, x)
         for sides, taken, size, unit in (
             (f"top={self.top} and bottom={self.bottom}", self.top + self.bottom, height, "rows"),
@@ -36,10 +36,10 @@ class Crop(Margins):
     """Removes this many pixels from each side."""
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, columns = self.window(x)
+        rows, columns = self._window(x)
         return x[..., rows, columns]
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
         return Reading(self(reading.value), self.forward(reading.valid), reading.miss)
 
 
@@ -49,6 +49,7 @@ class Resize(Stage):
     def __init__(self, height: int, width: int, *, mode: str = "bilinear") -> None:
         super().__init__()
         self.height, self.width = checks.whole("height", height, least=1), checks.whole("width", width, least=1)
+        limits.check(f"an image of {height} x {width} pixels", self.height * self.width, "rays")
         self.mode = checks.choice("mode", mode, ("bilinear", "nearest"))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class Resize(Stage):
         resized = F.interpolate(x.reshape(-1, 1, height, width), (self.height, self.width), mode="bilinear")
         return resized.reshape(*x.shape[:-2], self.height, self.width)
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
         # A weight that should be zero can round to about 1e-7.
         return Reading(self(reading.value), self.forward((~reading.valid).float()) < 1e-5, reading.miss)
 
@@ -72,7 +73,7 @@ class GaussianBlur(Stage):
 
     def __init__(self, size: int, *, sigma: float) -> None:
         super().__init__()
-        self.size, self.sigma = checks.whole("size", size, least=1), checks.positive("sigma", sigma)
+        self.size, self.sigma = limits.passes("size", size), checks.positive("sigma", sigma)
         if size % 2 == 0:
             raise TorchrayError(f"size must be odd, so that the blur has a centre; got {size}")
         weights = [math.exp(-0.5 * ((i - size // 2) / self.sigma) ** 2) for i in range(size)]

@@ -41,7 +41,7 @@ class RangeNoise(Noise):
         self.quadratic = checks.number("quadratic", quadratic, least=0)
         self.band = checked_band(band)
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         value, noisy = reading.value, returns_in(self.band, reading)
         size = torch.where(noisy, value, 0).abs()
         error = torch.randn_like(value) * (self.sigma + size * (self.linear + size * self.quadratic))
@@ -51,13 +51,13 @@ class RangeNoise(Noise):
 class Quantize(Noise):
     """Rounds returns to multiples of `resolution`."""
 
-    pointwise = True
+    _pointwise = True
 
     def __init__(self, resolution: float) -> None:
         super().__init__()
         self.resolution = checks.positive("resolution", resolution)
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         value, valid, miss = reading
         return Reading(torch.where(valid, _rounded(value, self.resolution), value), valid, miss)
 
@@ -86,7 +86,7 @@ class StereoNoise(Noise):
         self.sigma, self.resolution = checks.number("sigma", sigma, least=0), checks.positive("resolution", resolution)
         self.max_disparity = checks.positive("max_disparity", max_disparity)
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         value, valid, miss = reading
         scale = self.focal_length * self.baseline
         disparity = _rounded(

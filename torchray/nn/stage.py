@@ -32,36 +32,36 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 
 
 class Stage(DeviceModule):
-    """`forward` takes a plain tensor. `step` takes a reading, and is what a pipeline calls."""
+    """`forward` takes a plain tensor. `_step` takes a reading, and is what a pipeline calls."""
 
     # A fault of the real sensor, which the robot does not need simulated.
-    simulated: ClassVar[bool] = False
+    _simulated: ClassVar[bool] = False
     # Each output is a fixed function of the same input element, so a crop may come before it as well as after.
-    pointwise: ClassVar[bool] = False
+    _pointwise: ClassVar[bool] = False
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
         return Reading(self(reading.value), reading.valid, reading.miss)
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return plain_attributes(self)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.settings().items())
+        return ", ".join(f"{name}={value}" for name, value in self._settings().items())
 
 
 class Noise(Stage):
     """Spoils each frame on its own. It may take returns away, and never adds one."""
 
-    simulated = True
+    _simulated = True
 
-    def spoil(self, reading: Reading) -> Reading:
+    def _spoil(self, reading: Reading) -> Reading:
         raise NotImplementedError
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
-        return self.spoil(reading)
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
+        return self._spoil(reading)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.spoil(plain_reading(x)).value
+        return self._spoil(plain_reading(x)).value
 
 
 class Timed(Stage):
@@ -71,7 +71,7 @@ class Timed(Stage):
         super().__init__()
         self.clock: Clock | None = None
 
-    def allocate(self, envs: int, example: Reading) -> None:
+    def _allocate(self, envs: int, example: Reading) -> None:
         raise NotImplementedError
 
     def forward(self, x: Tensor, reset: Tensor | None = None) -> Tensor:
@@ -79,26 +79,26 @@ class Timed(Stage):
         reading = plain_reading(x)
         if self.clock is None:
             self.clock = Clock(x.shape[0])
-            self.to(x.device).allocate(x.shape[0], reading)
-        return self.step(reading, self.clock(x.shape[0], reset)).value
+            self.to(x.device)._allocate(x.shape[0], reading)
+        return self._step(reading, self.clock(x.shape[0], reset)).value
 
 
 class Hold(Timed):
     """Rows that are not due keep their reading, so noise is not drawn again for an old frame."""
 
-    simulated = True
+    _simulated = True
 
-    def allocate(self, envs: int, example: Reading) -> None:
+    def _allocate(self, envs: int, example: Reading) -> None:
         self.value, self.valid = (self._own(part.new_zeros(envs, *part.shape[1:])) for part in example[:2])
 
-    def keep(self, reading: Reading, rows: Tensor) -> Reading:
+    def _keep(self, reading: Reading, rows: Tensor) -> Reading:
         check_frame(self, reading.value, self.value)
         return Reading(
             update_rows(self.value, rows, reading.value), update_rows(self.valid, rows, reading.valid), reading.miss
         )
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
-        return self.keep(reading, tick.due)
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
+        return self._keep(reading, tick.due)
 
 
 def check_frame(stage: Stage, value: Tensor, store: Tensor) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.module import update_rows
 from torchray.nn.clock import Tick
 from torchray.nn.stage import Hold, Reading, Timed, check_frame, draw_whole, whole_range
@@ -21,16 +21,19 @@ class _Ring(Timed):
         super().__init__()
         self.frames, self.stride, self.delay, self.redraw = frames, stride, delay, redraw
         self._length = delay[1] + (frames - 1) * stride + 1
+        limits.check(f"with its strides and delay, {type(self).__name__}", self._length, "frames")
 
-    def allocate(self, envs: int, example: Reading) -> None:
+    def _allocate(self, envs: int, example: Reading) -> None:
         # Rows that are not due write to a spare slot, which keeps the write unconditional and in place.
         slots = self._length + 1
+        subject = f"a {type(self).__name__} for {envs:,} environments"
+        limits.check(subject, envs * slots * example.value.shape[1:].numel(), "stored values")
         self.values, self.masks = (self._own(part.new_zeros(envs * slots, *part.shape[1:])) for part in example[:2])
         self.starts = self._own(torch.arange(envs) * slots)
         self.ages = self._own(torch.arange(self.frames).flip(0) * self.stride)
         self.delays = self._own(torch.full((envs,), self.delay[0]))
 
-    def remember(self, reading: Reading, tick: Tick) -> Tensor:
+    def _remember(self, reading: Reading, tick: Tick) -> Tensor:
         """Store the frames that are due. Returns the numbers [envs, frames] of those to give out, oldest first."""
         value, valid, _ = reading
         check_frame(self, value, self.values)
@@ -45,9 +48,9 @@ class _Ring(Timed):
         self.masks.index_copy_(0, newest, valid)
         return (tick.frame[:, None] - delays[:, None] - self.ages).clamp(min=0)
 
-    def look_back(self, reading: Reading, tick: Tick) -> tuple[Tensor, Tensor]:
+    def _look_back(self, reading: Reading, tick: Tick) -> tuple[Tensor, Tensor]:
         """Values and masks [envs, frames, ...]."""
-        value, wanted = reading.value, self.remember(reading, tick)
+        value, wanted = reading.value, self._remember(reading, tick)
         slots = (self.starts[:, None] + wanted % self._length).flatten()
         values = self.values.index_select(0, slots).unflatten(0, (-1, self.frames))
         masks = torch.ops.torchray.take_masks(self.masks, slots).unflatten(0, (-1, self.frames))
@@ -69,16 +72,16 @@ class History(_Ring):
         super().__init__(frames, stride, whole_range("delay", delay), 0.0)
 
     @staticmethod
-    def arrange(stacked: Tensor) -> Tensor:
+    def _arrange(stacked: Tensor) -> Tensor:
         return stacked.flatten(1, 2) if stacked.dim() == 5 else stacked
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
-        values, masks = self.look_back(reading, tick)
-        return Reading(self.arrange(values), self.arrange(masks), reading.miss)
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
+        values, masks = self._look_back(reading, tick)
+        return Reading(self._arrange(values), self._arrange(masks), reading.miss)
 
-    def step_into(self, reading: Reading, tick: Tick, values: Tensor | None, masks: Tensor | None) -> None:
-        """`step`, straight into these tensors [envs, ...], with no stack of frames in between."""
-        slots = self.starts[:, None] + self.remember(reading, tick) % self._length
+    def _step_into(self, reading: Reading, tick: Tick, values: Tensor | None, masks: Tensor | None) -> None:
+        """`_step`, straight into these tensors [envs, ...], with no stack of frames in between."""
+        slots = self.starts[:, None] + self._remember(reading, tick) % self._length
         for store, target in ((self.values, values), (self.masks, masks)):
             if target is not None and target.is_contiguous():
                 torch.index_select(store, 0, slots.flatten(), out=target.view(-1, *store.shape[1:]))
@@ -93,13 +96,13 @@ class Latency(_Ring):
     A `delay` of (low, high) is drawn per environment at reset, and again with probability `redraw` at each frame.
     """
 
-    simulated = True
+    _simulated = True
 
     def __init__(self, delay: int | tuple[int, int], *, redraw: float = 0.0) -> None:
         super().__init__(1, 1, whole_range("delay", delay), checks.probability("redraw", redraw))
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
-        values, masks = self.look_back(reading, tick)
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
+        values, masks = self._look_back(reading, tick)
         return Reading(values[:, 0], masks[:, 0], reading.miss)
 
 
@@ -111,12 +114,12 @@ class Freeze(Hold):
         self.probability = checks.probability("probability", probability)
         self.frames = whole_range("frames", frames, least=1)
 
-    def allocate(self, envs: int, example: Reading) -> None:
-        super().allocate(envs, example)
+    def _allocate(self, envs: int, example: Reading) -> None:
+        super()._allocate(envs, example)
         self.left = self._own(torch.zeros(envs, dtype=torch.int64))  # frozen frames, counting the current one
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
         freezes = torch.rand(self.left.shape, device=self.device) < self.probability
         drawn = draw_whole(self.frames, self.left.shape, self.device) * freezes
         left = torch.where(self.left > 1, self.left - 1, drawn) * ~tick.reset
-        return self.keep(reading, tick.due & (update_rows(self.left, tick.advance, left) == 0))
+        return self._keep(reading, tick.due & (update_rows(self.left, tick.advance, left) == 0))

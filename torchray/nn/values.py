@@ -13,7 +13,7 @@ from torchray.nn.stage import Reading, Stage
 class Normalize(Stage):
     """Clamps to [low, high], then maps that linearly onto `to`."""
 
-    pointwise = True
+    _pointwise = True
 
     def __init__(self, low: float, high: float, *, to: tuple[float, float] = (0.0, 1.0)) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Normalize(Stage):
         scaled: Tensor = x.clamp(self.low, self.high) * self._gain
         return scaled + self._offset if self._offset else scaled
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
         miss = min(max(reading.miss, self.low), self.high) * self._gain + self._offset
         return Reading(self(reading.value), reading.valid, reading.miss if math.isnan(reading.miss) else miss)
 
@@ -39,5 +39,5 @@ class Flatten(Stage):
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(1)
 
-    def step(self, reading: Reading, tick: Tick) -> Reading:
+    def _step(self, reading: Reading, tick: Tick) -> Reading:
         return Reading(self(reading.value), reading.valid.flatten(1), reading.miss)

@@ -1,10 +1,11 @@
 """A LiDAR's table of angles."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 
@@ -17,8 +18,9 @@ class Beams:
     """
 
     def __init__(self, azimuth: Any, elevation: Any, *, origins: Any = None, firing: Any = None) -> None:
+        limits.check("the pattern", max(map(limits.elements, (azimuth, elevation))), "rays")
         angles = [
-            checks.array(name, values, ("frames", "rings", "columns")[max(3 - np.ndim(values), 0) :])
+            checks.array(name, values, ("frames", "rings", "columns")[max(3 - _axes(values), 0) :])
             for name, values in (("azimuth", azimuth), ("elevation", elevation))
         ]
         try:
@@ -30,6 +32,7 @@ class Beams:
             ) from None
         if 0 in shape:
             raise TorchrayError("a pattern needs at least one beam")
+        limits.check("the pattern", math.prod(shape), "rays")
         steepest = np.abs(angles[1]).max()
         if steepest > np.pi / 2 + 1e-6:
             raise TorchrayError(
@@ -56,6 +59,13 @@ class Beams:
         return "Beams(frames={}, rings={}, columns={})".format(*self.shape)
 
 
+def _axes(values: Any) -> int:
+    """`np.ndim`, but also of a ragged list, for `checks.array` to explain."""
+    if isinstance(values, list | tuple):
+        return 1 + (_axes(values[0]) if values else 0)
+    return np.ndim(values)
+
+
 def spinning(*, elevations_deg: Any, columns: int, horizontal_deg: float = 360.0) -> Beams:
     """Rings in the order given, and columns clockwise, so that the range image reads as a panorama.
 
@@ -67,6 +77,7 @@ def spinning(*, elevations_deg: Any, columns: int, horizontal_deg: float = 360.0
     )
     elevations = checks.array("elevations_deg", elevations_deg, ("rings",))
     checks.number("an elevation in degrees", float(np.abs(elevations).max(initial=0)), most=90)
+    limits.check("the pattern", columns * max(len(elevations), 1), "rays")
     edge = span / 2 if columns > 1 else 0
     return Beams(np.radians(np.linspace(edge, -edge, columns, endpoint=span < 360)), np.radians(elevations)[:, None])
 

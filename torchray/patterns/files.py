@@ -1,19 +1,27 @@
 """What the readers of pattern files share."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from torchray.errors import TorchrayError
+from torchray import checks
+from torchray.errors import TorchrayError, UnsupportedError
 
 FilePath = str | os.PathLike[str]
-# Livox's tables are about 20 MB.
-MAX_BYTES = 256 * 2**20
 
 
-def existing(path: FilePath) -> Path:
-    file = Path(path).expanduser()
-    if not file.is_file():
-        raise TorchrayError(f"there is no file {file}")
-    if file.stat().st_size > MAX_BYTES:
-        raise TorchrayError(f"{file} has {file.stat().st_size:,} bytes; a pattern file may have {MAX_BYTES:,}")
-    return file
+@contextmanager
+def reading(path: FilePath, max_bytes: int) -> Iterator[Path]:
+    """Names the file in whatever goes wrong."""
+    file = checks.path(path)
+    if not os.path.isfile(file):
+        raise TorchrayError(f"there is no file {file!s:.300}")
+    try:
+        if file.stat().st_size > max_bytes:
+            raise UnsupportedError(f"it has {file.stat().st_size:,} bytes, and the limit is {max_bytes:,}")
+        yield file
+    except TorchrayError as error:
+        raise type(error)(f"{file}: {error}") from None
+    except OSError as error:
+        raise TorchrayError(f"cannot read {file}: {error.strerror}") from None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.patterns.beams import Beams, in_frames, spinning
 
@@ -52,6 +52,7 @@ def mid360(*, points_per_frame: int = 20_000, frames: int = 40) -> Beams:
         checks.whole("points_per_frame", points_per_frame, least=1),
         checks.whole("frames", frames, least=1),
     )
+    limits.check("the pattern", points * frames, "rays")
     beam = np.arange(points * frames)
     # One turn a frame. Irrational steps make each frame fall between those before it.
     golden = (5**0.5 - 1) / 2

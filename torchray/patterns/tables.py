@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.patterns.beams import Beams, in_frames
-from torchray.patterns.files import FilePath, existing
+from torchray.patterns.files import FilePath, reading
 
+# Livox's tables are about 20 MB.
+MAX_BYTES = 256 * 2**20
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _TITLES = {
     "azimuth": re.compile(r"azimuth|(?<![a-z])azi?m?(?![a-z])|horizontal"),
@@ -20,6 +22,8 @@ _TITLES = {
     "zenith": re.compile(r"zenith"),
 }
 _UNITS = {"deg": re.compile(r"deg|°"), "rad": re.compile(r"(?<![a-z])rad|(?<=muth)rad|(?<=tion)rad")}
+# Not a spreadsheet's error, such as #DIV/0!, whose row would be lost unnoticed.
+_COMMENT = re.compile(r"#(?![A-Z¡¿/0]+[!?]|N/?[ADV]\b|##+\s*[,;\t])")
 _HEADER = "a header such as 'azimuth_deg,elevation_deg' or 'Time/s,Azimuth/deg,Zenith/deg'"
 
 
@@ -32,8 +36,7 @@ def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: in
     """
     if unit is not None:
         checks.choice("unit", unit, _UNITS)
-    file = existing(path)
-    try:
+    with reading(path, MAX_BYTES) as file:
         titles, angles = _read_npy(file) if file.suffix.lower() == ".npy" else _read_csv(file)
         if not len(angles):
             raise TorchrayError("it has no rows of angles; give one beam a row")
@@ -50,8 +53,6 @@ def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: in
                 "the unit and the order of the columns, and call a column that counts down from straight up 'zenith'"
             )
         return in_frames(azimuth, elevation, len(azimuth) if points_per_frame is None else points_per_frame)
-    except TorchrayError as error:
-        raise TorchrayError(f"{file}: {error}") from None
 
 
 def _unit(title: str, given: str | None, titles: list[str], in_degrees: bool) -> str:
@@ -68,8 +69,9 @@ def _unit(title: str, given: str | None, titles: list[str], in_degrees: bool) ->
 def _read_npy(file: Path) -> tuple[list[str], Array]:
     try:
         table = np.lib.format.open_memmap(file, mode="r")
-    except (ValueError, EOFError, SyntaxError) as error:
+    except Exception as error:  # NumPy meets a damaged header with errors of many types
         raise TorchrayError(f"it is no .npy array of numbers ({error}); write it with numpy.save") from None
+    limits.check("it", table.size // 2, "rays")
     return ["azimuth", "elevation"], checks.array("the table of azimuth and elevation", table, ("beams", 2))
 
 
@@ -80,12 +82,13 @@ def _read_csv(file: Path) -> tuple[list[str], Array]:
         raise TorchrayError(
             "it is neither a .npy file nor UTF-8 text; save it as 'CSV UTF-8' or with numpy.save"
         ) from None
-    lines = [(number, line.strip(" ")) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t;,|"')]
+    limits.check("with one to a line, it", text.count("\n") - 1, "rays")
+    lines = [(number, line.strip(" ")) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t;,|"')]
     separator, titles, columns, start = _find_header(lines)
     width = len(_cells(lines[start - 1][1], separator)) if start else 2
     angles = []
     for number, line in lines[start:]:
-        if line.startswith("#"):
+        if _COMMENT.match(line):
             continue
         cells = _cells(line, separator)
         if any(cells[width:]):
@@ -99,7 +102,7 @@ def _read_csv(file: Path) -> tuple[list[str], Array]:
 
 def _cells(line: str, separator: str) -> list[str]:
     if separator == " " and ("(" in line or "[" in line):
-        line = re.sub(r" +(?=[(\[])", "", line)
+        line = re.sub(r"(?<! ) +(?=[(\[])", "", line)
     if '"' not in line:
         return line.split(None if separator == " " else separator)
     try:
@@ -115,7 +118,7 @@ def _find_header(lines: list[tuple[int, str]]) -> tuple[str, list[str], list[int
         separator = next((mark for mark in _SEPARATORS if mark in line), ",")
         cells = [cell.strip().lower() for cell in _cells(line.lstrip("# "), separator)]
         numbers = sum(math.isfinite(_number(cell)) for cell in cells)
-        if numbers >= 2 and 2 * numbers >= sum(map(bool, cells)) and not line.startswith("#"):
+        if numbers >= 2 and 2 * numbers >= sum(map(bool, cells)) and not _COMMENT.match(line):
             if found is None and index:
                 break
             return found or (separator, ["azimuth", "elevation"], [0, 1], 0)

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.contract import Capabilities
 from torchray.contract.protocols import Key, Spec
 from torchray.errors import TorchrayError
@@ -32,7 +32,7 @@ class Arena(KeyedModule):
         self, parts: Mapping[str, Pipeline | Sensor | int | tuple[int, ...]], *, num_envs: int, key: Key = "observation"
     ) -> None:
         super().__init__()
-        self.num_envs, self.pipelines = checks.whole("num_envs", num_envs), torch.nn.ModuleList()
+        self.num_envs, self.pipelines = limits.environments(num_envs), torch.nn.ModuleList()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._sensed: tuple[str, ...] = ()
         for name, part in parts.items():
@@ -53,7 +53,8 @@ class Arena(KeyedModule):
         self._columns, width = {}, 0
         for name, shape in self._shapes.items():
             self._columns[name], width = (width, math.prod(shape)), width + math.prod(shape)
-        self.tensor = self._own(torch.zeros(num_envs, width))
+        limits.check("the arena", self.num_envs * width, "stored values")
+        self.tensor = self._own(torch.zeros(num_envs, width, dtype=torch.float32))
         self._reads, self._writes = (), ("observation",)
         self.in_keys = list(dict.fromkeys(read for pipeline in self._pipelines() for read in pipeline.in_keys))
         self.out_keys = [key]
@@ -120,7 +121,7 @@ class Arena(KeyedModule):
     @property
     def spec(self) -> dict[str, Any]:
         """The layout as plain values: each part's name, shape, dtype and settings, in order."""
-        settings = {name: pipeline.settings() for name, pipeline in zip(self._sensed, self._pipelines(), strict=True)}
+        settings = {name: pipeline._settings() for name, pipeline in zip(self._sensed, self._pipelines(), strict=True)}
         parts = {
             name: {"shape": shape, "dtype": "float32", **settings.get(name, {})} for name, shape in self._shapes.items()
         }
@@ -135,4 +136,8 @@ class Arena(KeyedModule):
         return torch.tensor(list(json.dumps(self.spec).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.check_spec(json.loads(bytes(state.byte().tolist())))
+        try:
+            spec = json.loads(bytes(state.byte().tolist()))
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise TorchrayError(f"the arena's spec in this checkpoint is damaged ({error!r:.200})") from None
+        self.check_spec(spec)

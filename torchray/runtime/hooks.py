@@ -53,7 +53,7 @@ class Hooks:
         every, on_error = checks.whole("every", every, least=1), checks.choice("on_error", on_error, ("raise", "warn"))
         self._hooks[event].append(_Hook(function, every, on_error, self._counts[event]))
 
-    def listens(self, event: Event) -> bool:
+    def _listens(self, event: Event) -> bool:
         return bool(self._hooks[event])
 
     def emit(self, event: Event, *arguments: Any) -> None:

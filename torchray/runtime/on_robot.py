@@ -29,7 +29,7 @@ class _Shift(Module):
         earlier = memory[:, self.start : self.stop].reshape(x.shape[0], self.length - 1, *self.frame)
         started = (memory[:, 0] > 0).reshape(-1, *[1] * x.dim())
         frames = torch.cat([torch.where(started, earlier, x[:, None]), x[:, None]], 1)
-        return History.arrange(frames[:, : self.span : self.stride]), frames[:, 1:].flatten(1)
+        return History._arrange(frames[:, : self.span : self.stride]), frames[:, 1:].flatten(1)
 
 
 class OnRobot(DeviceModule):
@@ -41,9 +41,9 @@ class OnRobot(DeviceModule):
 
     def __init__(self, sensor: Sensor, crop: Crop | None, stages: Iterable[Module], holes: float | None) -> None:
         super().__init__()
-        if sensor.outputs[0] != sensor.measure:
+        if sensor.outputs[0] != sensor._measure:
             raise UnsupportedError(
-                f"the stages act on {sensor.outputs[0]!r}; only those on {sensor.measure!r} take real readings"
+                f"the stages act on {sensor.outputs[0]!r}; only those on {sensor._measure!r} take real readings"
             )
         self.to(sensor.device)
         self.crop, self.fill, self.flat, self.shape = copy.deepcopy(crop), sensor.fill, sensor.flat, sensor.shape
@@ -58,15 +58,13 @@ class OnRobot(DeviceModule):
                 shift = _Shift(stage, self.memory_size)
                 self.memory_size = shift.stop
                 self.stages.append(shift)
-            elif not (isinstance(stage, Stage) and stage.simulated):
+            elif not (isinstance(stage, Stage) and stage._simulated):
                 self.stages.append(copy.deepcopy(stage))
         self.eval()
 
     def example_inputs(self, batch: int = 1) -> tuple[Tensor, Tensor]:
         """A blank reading, and the memory that starts an episode."""
-        return torch.zeros(batch, *self.shape, device=self.device), torch.zeros(
-            batch, self.memory_size, device=self.device
-        )
+        return self.most.new_zeros(batch, *self.shape), self.most.new_zeros(batch, self.memory_size)
 
     def forward(self, reading: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         for name, tensor, shape in (("reading", reading, self.shape), ("memory", memory, (self.memory_size,))):

@@ -1,6 +1,7 @@
 """`Pipeline`: a sensor and its stages."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import dropwhile, takewhile
 from typing import Any
@@ -10,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.contract import Capabilities
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
@@ -23,6 +24,7 @@ from torchray.nn.values import Flatten, Normalize
 from torchray.rows import Rows
 from torchray.runtime.on_robot import OnRobot
 from torchray.sensors.camera import DepthCamera
+from torchray.sensors.caster import check_call
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.sensor import TIME_KEYS, Sensor
 
@@ -40,7 +42,7 @@ class Pipeline(KeyedModule):
             raise TorchrayError(
                 f"a pipeline starts with a DepthCamera, Lidar or HeightScan; got {type(sensor).__name__}"
             )
-        self.num_envs = checks.whole("num_envs", num_envs)
+        self.num_envs = limits.environments(num_envs)
         if sensor.clock is not None and sensor.clock.num_envs != num_envs:
             raise TorchrayError(
                 f"the sensor has num_envs={sensor.clock.num_envs}, and the pipeline {num_envs}; make them equal"
@@ -58,12 +60,13 @@ class Pipeline(KeyedModule):
         self._stage_settings = [
             {
                 "type": type(stage).__name__,
-                **(stage.settings() if isinstance(stage, Stage) else plain_attributes(stage)),
+                **(stage._settings() if isinstance(stage, Stage) else plain_attributes(stage)),
             }
             for stage in chain
-            if not (isinstance(stage, Stage) and stage.simulated)
+            if not (isinstance(stage, Stage) and stage._simulated)
         ]
         self.folded_crop = self._fold_crop(chain)
+        check_call(self.num_envs, math.prod(self.sensor.shape))
         if sensor.clock is not None:
             chain = list(_holding_noise(chain))
         leading = len(list(takewhile(lambda stage: isinstance(stage, Noise) or type(stage) is Hold, chain)))
@@ -81,7 +84,7 @@ class Pipeline(KeyedModule):
 
     def _fold_crop(self, chain: list[Module]) -> Crop | None:
         """Move a crop from the chain into the camera, if that gives the same result."""
-        at = len(list(takewhile(lambda stage: isinstance(stage, Stage) and stage.pointwise, chain)))
+        at = len(list(takewhile(lambda stage: isinstance(stage, Stage) and stage._pointwise, chain)))
         crop, camera = next(iter(chain[at:]), None), self.sensor
         if type(crop) is not Crop or not isinstance(camera, DepthCamera) or len(camera.outputs) > 1 or camera.flat:
             return None
@@ -96,10 +99,10 @@ class Pipeline(KeyedModule):
             for stage in stages:
                 trial = copy.deepcopy(stage).eval()
                 if isinstance(stage, Timed) and isinstance(trial, Timed):
-                    stage.to(self.device).allocate(self.num_envs, example)
-                    trial.to(self.device).allocate(1, example)
+                    stage.to(self.device)._allocate(self.num_envs, example)
+                    trial.to(self.device)._allocate(1, example)
                 try:
-                    example = _apply(trial, example, tick)
+                    example = apply_stage(trial, example, tick)
                 except (RuntimeError, TypeError, IndexError) as error:
                     found = f"{example.value.dtype} [envs, {', '.join(map(str, example.value.shape[1:]))}]"
                     raise TorchrayError(f"the stage {type(stage).__name__} cannot take {found}: {error}") from error
@@ -121,8 +124,8 @@ class Pipeline(KeyedModule):
     def capabilities(self) -> Capabilities:
         return self.sensor.capabilities
 
-    def settings(self) -> dict[str, Any]:
-        return {"sensor": self.sensor.settings(), "stages": self._stage_settings}
+    def _settings(self) -> dict[str, Any]:
+        return {"sensor": self.sensor._settings(), "stages": self._stage_settings}
 
     def restarting(self, state: TensorDictBase) -> Tensor:
         """The rows that start an episode if this state comes next."""
@@ -169,15 +172,15 @@ class Pipeline(KeyedModule):
         tick = self._clock(envs, *(inputs.get(name) for name in TIME_KEYS))
         scan, reading = self.sensor._scan(inputs, envs, tick if self.own_clock is None else None)
         for stage in self.noise:
-            reading = _apply(stage, reading, tick)
+            reading = apply_stage(stage, reading, tick)
         outputs, first = self.sensor._describe(scan, reading), self.sensor.outputs[0]
         reading = Reading(outputs[first], outputs["valid"], self._miss)
         for index, stage in enumerate(self.stages):
             # The compiler does this by itself.
             if targets is not None and index == self._last_history and not torch.compiler.is_compiling():
-                stage.step_into(reading, tick, targets.get(first), targets.get("valid"))  # type: ignore[operator]
+                stage._step_into(reading, tick, targets.get(first), targets.get("valid"))  # type: ignore[operator]
                 return {name: outputs[name] for name in self.sensor.outputs[1:]}
-            reading = _apply(stage, reading, tick)
+            reading = apply_stage(stage, reading, tick)
         return {**outputs, first: reading.value, "valid": reading.valid}
 
 
@@ -185,9 +188,9 @@ def _spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape[1:]), tensor.dtype)
 
 
-def _apply(stage: Module, reading: Reading, tick: Tick) -> Reading:
+def apply_stage(stage: Module, reading: Reading, tick: Tick) -> Reading:
     if isinstance(stage, Stage):
-        return stage.step(reading, tick)
+        return stage._step(reading, tick)
     value = stage(reading.value)
     if not isinstance(value, Tensor) or value.shape[:1] != reading.value.shape[:1]:
         raise TorchrayError(f"the stage {type(stage).__name__} must return one tensor, with the environments first")

@@ -1,12 +1,10 @@
 """`Recorder`: frames on disk."""
 
 import os
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
+from torchray import archives, checks
 from torchray.checks import Array
 from torchray.contract import Frame
 from torchray.errors import TorchrayError, UnsupportedError
@@ -20,7 +18,7 @@ class Recorder:
     """Saves each `every`-th frame to its own .npz file in a folder. A nested key is joined with "/"."""
 
     def __init__(self, folder: str | os.PathLike[str], hooks: Hooks, *, every: int = 1) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = checks.path(folder)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -37,15 +35,12 @@ class Recorder:
         file = self.folder / f"frame-{frame.frame_id:09}.npz"
         if file.exists():
             raise TorchrayError(f"{file} exists already; give each ring its own recorder and folder")
-        # A run that is killed leaves no half of a frame.
-        with file.with_suffix(".part").open("wb") as part:
-            np.savez(part, version=VERSION, frame_id=frame.frame_id, **arrays)  # type: ignore[arg-type]
-        file.with_suffix(".part").replace(file)
+        archives.write(file, {"version": VERSION, "frame_id": frame.frame_id, **arrays})
 
     @staticmethod
     def read(folder: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Array]]]:
         """Each recorded frame's id and arrays, in order."""
-        files = sorted(Path(folder).expanduser().glob(_PATTERN))
+        files = sorted(checks.path(folder).glob(_PATTERN))
         if not files:
             raise TorchrayError(f"{folder} holds no recording")
         return map(_load, files)
@@ -53,10 +48,9 @@ class Recorder:
 
 def _load(file: Path) -> tuple[int, dict[str, Array]]:
     try:
-        with np.load(file) as saved:
-            arrays = dict(saved)
+        arrays = archives.read(file)
         version, frame_id = int(arrays.pop("version")), int(arrays.pop("frame_id"))
-    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise TorchrayError(f"{file} is no recorded frame: {error}") from None
     if version > VERSION:
         raise UnsupportedError(f"{file} is in format {version}; upgrade torchray to read it")

@@ -1,5 +1,6 @@
 """`FrameRing`: frames in slots that are allocated once."""
 
+import math
 from collections import deque
 from functools import partial
 from typing import Any, Self
@@ -8,12 +9,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.contract import Producer
 from torchray.errors import FrameError, TorchrayError
 from torchray.module import pin_address
 from torchray.runtime.frames import Frame, Slot, slot_bytes
 from torchray.runtime.hooks import Event, Hooks
+
+MAX_SLOTS = 4096
 
 
 class FrameRing:
@@ -26,10 +29,9 @@ class FrameRing:
         report.require("raycast.device_output", "raycast.same_process_zero_copy")
         self._producer, self._backend, self.hooks = producer, report.backend, hooks or Hooks()
         specs, envs = producer.specs, producer.num_envs
-        self._slots = [
-            Slot(self._allocate(slot_bytes(specs, envs)), specs, envs)
-            for _ in range(checks.whole("slots", slots, least=1))
-        ]
+        checks.whole("slots", slots, least=1, most=MAX_SLOTS)
+        limits.check("the ring", slots * envs * sum(math.prod(shape) for shape, _ in specs.values()), "stored values")
+        self._slots = [Slot(self._allocate(slot_bytes(specs, envs)), specs, envs) for _ in range(slots)]
         for slot in self._slots:
             for tensor in slot.tensors.values():
                 pin_address(tensor)
@@ -79,7 +81,7 @@ class FrameRing:
 
     def _announce_episodes(self, state: TensorDictBase) -> None:
         # Whether any row restarts is read from the device, so only if someone listens.
-        if self.hooks.listens(Event.EPISODE_START) or self.hooks.listens(Event.EPISODE_END):
+        if self.hooks._listens(Event.EPISODE_START) or self.hooks._listens(Event.EPISODE_END):
             rows = self._producer.restarting(state)
             if rows.any():
                 if self._produced:

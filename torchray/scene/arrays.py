@@ -6,21 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
-from torchray.scene.description import KINDS, Description
+from torchray.scene.description import KINDS, SIZES, Description
 from torchray.scene.surfaces import HeightField, Mesh, lengths
 
-# What each primitive reads from its size, as in MuJoCo.
-_SIZES = {
-    "plane": ("half x", "half y"),
-    "sphere": ("radius",),
-    "capsule": ("radius", "half length"),
-    "ellipsoid": ("x radius", "y radius", "z radius"),
-    "cylinder": ("radius", "half height"),
-    "box": ("half x", "half y", "half z"),
-}
 # Smaller shapes would overflow the kernels' float32 arithmetic.
 MIN_SIZE = 1e-9
 
@@ -43,6 +34,7 @@ def describe_arrays(
     if not all(isinstance(mesh, Mesh) for mesh in meshes):
         raise TorchrayError("meshes must be a list of torchray.Mesh")
     n = len(shapes)
+    limits.check("the scene", n, "geoms")
     kind = tuple(_kind_of(shape) for shape in shapes)
     owner = np.zeros(n, int) if body is None else checks.array("body", body, (n,), integer=True)
     if body_names is not None:
@@ -51,6 +43,7 @@ def describe_arrays(
             raise TorchrayError(f"body 0 never moves, so body_names must start with 'world'; got {body_names[0]!r}")
     else:
         bodies = int(owner.max(initial=0)) + 1 if body_parent is None else len(body_parent)
+    limits.check("the scene", bodies, "bodies")
     if not bodies or ((owner < 0) | (owner >= bodies)).any():
         raise TorchrayError(
             f"body must index the {bodies} bodies, with the world at 0; got {np.unique(owner).tolist()}"
@@ -83,9 +76,9 @@ def describe_arrays(
 def _kind_of(shape: Any) -> str:
     if isinstance(shape, Mesh | HeightField):
         return "mesh" if isinstance(shape, Mesh) else "hfield"
-    if isinstance(shape, str) and shape in set(KINDS) - set(_SIZES):
+    if isinstance(shape, str) and shape in set(KINDS) - set(SIZES):
         raise TorchrayError(f"in place of the word {shape!r}, put the torchray.Mesh or torchray.HeightField itself")
-    return checks.choice("a shape that is no Mesh or HeightField", shape, _SIZES)
+    return checks.choice("a shape that is no Mesh or HeightField", shape, SIZES)
 
 
 def _sizes(kinds: tuple[str, ...], size: Any) -> Array:
@@ -95,13 +88,13 @@ def _sizes(kinds: tuple[str, ...], size: Any) -> Array:
         raise TorchrayError(f"size must have one row for each of the {len(kinds)} geoms; got {len(rows)}")
     sizes = np.zeros((len(kinds), 3))
     for geom, (kind, row) in enumerate(zip(kinds, rows, strict=True)):
-        if kind not in _SIZES or (kind == "plane" and row is None):
+        if kind not in SIZES or (kind == "plane" and row is None):
             continue
-        needed = len(_SIZES[kind])
+        needed = len(SIZES[kind])
         given = lengths(f"size[{geom}]", [] if row is None else [row] if np.ndim(row) == 0 else row, ("n",))
         if len(given) < needed or (given[:needed] < (0 if kind == "plane" else MIN_SIZE)).any():
             raise TorchrayError(
-                f"size[{geom}] must be the {kind}'s positive ({', '.join(_SIZES[kind])}); got {given.tolist()}"
+                f"size[{geom}] must be the {kind}'s positive ({', '.join(SIZES[kind])}); got {given.tolist()}"
             )
         sizes[geom, :needed] = given[:needed]
     return sizes

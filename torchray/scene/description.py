@@ -11,6 +11,15 @@ from torchray.contract import Support
 from torchray.scene.surfaces import HeightField, Mesh
 
 KINDS = ("plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "hfield")
+# What each primitive reads from its size, as in MuJoCo.
+SIZES = {
+    "plane": ("half x", "half y"),
+    "sphere": ("radius",),
+    "capsule": ("radius", "half length"),
+    "ellipsoid": ("x radius", "y radius", "z radius"),
+    "cylinder": ("radius", "half height"),
+    "box": ("half x", "half y", "half z"),
+}
 
 
 class Attachment(NamedTuple):

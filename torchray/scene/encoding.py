@@ -1,9 +1,10 @@
 """A description as the tensors that the kernels read: built on first use, and kept once per device."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,10 +15,13 @@ from torchray import rotations
 from torchray.checks import Array
 from torchray.errors import UnsupportedError
 from torchray.module import pin_address
+from torchray.scene.consistency import check_description
 from torchray.scene.description import KINDS, Description
 from torchray.scene.surfaces import HeightField
 from torchray_kernels import build, layout
 from torchray_kernels.query import Geometry
+
+T = TypeVar("T")
 
 _KERNEL_KINDS = {
     "plane": layout.PLANE,
@@ -38,13 +42,34 @@ def half_extents(kind: str, size: Tensor) -> Tensor:
     return torch.stack(by_kind.get(kind, (x, y, z)), -1)
 
 
+def _once(make: Callable[["Encoding"], T]) -> Callable[["Encoding"], T]:
+    """Not `cached_property`: in Python 3.11 that has a lock of its own, which a fork can inherit held."""
+
+    @wraps(make)
+    def kept(encoding: "Encoding") -> T:
+        with encoding._lock:
+            if make not in encoding._built:
+                encoding._built[make] = make(encoding)
+            result: T = encoding._built[make]
+            return result
+
+    return kept
+
+
 class Encoding:
     """Shared by every selection of a scene, and so by every sensor on it."""
 
     def __init__(self, description: Description) -> None:
+        check_description(description)
         self.description = description
         self._tensors: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._built: dict[Hashable, Any] = {}
+        self._locks: dict[int, threading.RLock] = {}
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """One for each process, because the thread that holds a lock does not survive a fork."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def __reduce__(self) -> tuple[type, tuple[Description]]:
         """Trees are rebuilt rather than stored, so their layout is free to change."""
@@ -78,12 +103,14 @@ class Encoding:
                 kept(("moving", moving.tobytes()), lambda: moving),
             )
 
-    @cached_property
+    @property
+    @_once
     def surface_index(self) -> dict[Any, int]:
         fields = (surface for surface in self.description.surface if isinstance(surface, HeightField))
         return {surface: i for i, surface in enumerate(dict.fromkeys([*self.description.meshes, *fields]))}
 
-    @cached_property
+    @property
+    @_once
     def poses(self) -> tuple[Array, Array]:
         """Positions and rotations. Static geoms are placed in the world once; the others stay in their bodies."""
         scene = self.description
@@ -94,25 +121,28 @@ class Encoding:
         rotation = rotations.matrix(rotations.normalise(rotations.multiply(body_quat, quat)))
         return (body_pos + rotations.rotate(body_quat, pos)).numpy(), rotation.numpy()
 
-    @cached_property
+    @property
+    @_once
     def turns(self) -> Array:
         """The rotation that each surface has in its tree.
 
         MuJoCo turns a mesh to its principal axes, where a terrain's boxes are loose. Its first geom turns it back.
         """
         turns = np.tile(np.eye(3), (len(self.surface_index), 1, 1))
+        rotation = self.poses[1]
         first_geom = {surface: geom for geom, surface in reversed(list(enumerate(self.description.surface)))}
         for i, mesh in enumerate(self.description.meshes):
             if mesh in first_geom:
-                turns[i] = build.tighter_turn(mesh._vertices, mesh._faces, self.poses[1][first_geom[mesh]])
+                turns[i] = build.tighter_turn(mesh._vertices, mesh._faces, rotation[first_geom[mesh]])
         return turns
 
-    @cached_property
+    @property
+    @_once
     def tables(self) -> tuple[Array, build.Surfaces]:
-        scene, index = self.description, self.surface_index
+        scene, index, turns = self.description, self.surface_index, self.turns
         position, rotation = self.poses[0], self.poses[1].copy()
         pool = build.encode_surfaces(
-            [((mesh._vertices @ self.turns[index[mesh]].T).astype(np.float32), mesh._faces) for mesh in scene.meshes],
+            [((mesh._vertices @ turns[index[mesh]].T).astype(np.float32), mesh._faces) for mesh in scene.meshes],
             [(field._heights, field._extent) for field in index if isinstance(field, HeightField)],
         )
         half, kinds = np.zeros_like(scene.size), np.array(scene.kind, str)
@@ -123,7 +153,7 @@ class Encoding:
             if surface is not None:
                 low, high, root[geom] = pool.low[index[surface]], pool.high[index[surface]], pool.roots[index[surface]]
                 centre[geom], half[geom] = (low + high) / 2, (high - low) / 2
-                rotation[geom] = rotation[geom] @ self.turns[index[surface]].T
+                rotation[geom] = rotation[geom] @ turns[index[surface]].T
             if isinstance(surface, HeightField):
                 cells[geom] = np.subtract(surface._heights.shape[::-1], 1)
         geoms = build.encode_geoms(

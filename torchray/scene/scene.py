@@ -1,5 +1,6 @@
 """`Scene`: a description, and which of its geoms rays can hit."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.rows import Rows
+from torchray.scene import storage
 from torchray.scene.arrays import describe_arrays
+from torchray.scene.consistency import check_table
 from torchray.scene.description import Description
 from torchray.scene.encoding import Encoding
 from torchray.scene.selection import Names, in_groups, matching, with_descendants
@@ -76,6 +79,15 @@ class Scene:
         )
         return cls(Encoding(description), np.ones(len(shapes), bool))
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Scene":
+        """From a file that `save` wrote. Every array is checked, and nothing is unpickled."""
+        return cls(*storage.load(path))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the scene, with its selection and variables, as an .npz file. A failure leaves an old file as it is."""
+        storage.save(path, self._description, self._selected, self._variables)
+
     def select(
         self,
         *,
@@ -125,7 +137,7 @@ class Scene:
         return Scene(
             self._encoding,
             self._selected,
-            Variables(self._encoding, self._selected, checks.whole("num_envs", num_envs), *declared),
+            Variables(self._encoding, self._selected, limits.environments(num_envs), *declared),
         )
 
     def set_geom(
@@ -255,6 +267,9 @@ class Scene:
         if state["version"] > PICKLE_VERSION:
             raise UnsupportedError(f"this scene was pickled in format {state['version']}; upgrade torchray to load it")
         self._encoding, self._selected, self._variables = state["encoding"], state["selected"], state["variables"]
+        check_table("selected", self._selected, (len(self.kind),), np.bool_)
+        if self._variables is not None and self._variables.encoding is not self._encoding:
+            raise TorchrayError("the scene's variables belong to another scene")
 
 
 def _id_of(kind: str, name: str | int, names: tuple[str, ...]) -> int:

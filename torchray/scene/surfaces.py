@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray_kernels import layout
@@ -31,6 +31,8 @@ class Mesh:
     """Triangles: `vertices` [n, 3] and `faces` [m, 3], anticlockwise when seen from the front."""
 
     def __init__(self, vertices: Any, faces: Any) -> None:
+        limits.check("the mesh", limits.elements(vertices) // 3, "vertices")
+        limits.check("the mesh", limits.elements(faces) // 3, "triangles")
         self._vertices = lengths("vertices", vertices, ("n", 3)).astype(np.float32)
         indices = checks.array("faces", faces, ("m", 3), integer=True)
         if not len(indices):
@@ -57,6 +59,7 @@ class HeightField:
     """
 
     def __init__(self, heights: Any, *, half_size: Any, base: float = 0.1) -> None:
+        limits.check("the height field", limits.elements(heights), "heights")
         self._heights = lengths("heights", heights, ("rows", "columns")).astype(np.float32)
         if min(self._heights.shape) < 2:
             raise TorchrayError(f"heights needs at least 2 rows and 2 columns; got {list(self._heights.shape)}")

@@ -1,58 +1,97 @@
 """The part of a scene that can change: a record per environment for some geoms, and some height fields' data."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks, rotations
+from torchray import checks, limits, rotations
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.module import DeviceModule
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
 from torchray.scene.arrays import MIN_SIZE
+from torchray.scene.consistency import check_fields, check_ids, check_table
 from torchray.scene.encoding import Encoding, half_extents
 from torchray.scene.surfaces import HeightField
 from torchray_kernels import build, layout
 
-_SHAPES = {"size": (3,), "pos": (3,), "quat": (4,), "mesh": (), "visible": ()}
+SHAPES = {"size": (3,), "pos": (3,), "quat": (4,), "mesh": (), "visible": ()}
 _ENCODED = "variants surfaces anchors mesh_boxes mesh_roots mesh_turns is_plane is_mesh size_terms".split()  # noqa: SIM905
 
 
+@cache
 def _size_terms(kind: str) -> Any:
     """Which of a geom's sizes add up to each of its half extents."""
     if kind in ("mesh", "hfield"):
         return np.zeros((3, 3))
-    return half_extents("box" if kind == "plane" else kind, torch.eye(3)).T.numpy()
+    return half_extents("box" if kind == "plane" else kind, torch.eye(3, device="cpu")).T.numpy()
 
 
 class Variables(DeviceModule):
     """Shared by a scene's selections and their sensors. It lives on the device that a sensor last moved to."""
 
-    def __init__(self, encoding: Encoding, selected: Array, envs: int, geoms: list[int], fields: list[int]) -> None:
+    def __init__(
+        self,
+        encoding: Encoding,
+        selected: Array,
+        envs: int,
+        geoms: list[int],
+        fields: list[int],
+        *,
+        values: dict[str, Tensor] | None = None,
+        heights: dict[int, HeightField] | None = None,
+    ) -> None:
+        """`values` and `heights` are those of a saved scene."""
         super().__init__()
         self.encoding, self.num_envs, self.geoms, self.fields = encoding, envs, tuple(geoms), tuple(fields)
-        self.selected, scene = selected, encoding.description
-        for geom in fields:
+        self.selected, self.heights = selected, heights or {}
+        self.ids = self._checked_ids()
+        for name, tensor in (values or self._defaults()).items():
+            setattr(self, name, self._own(tensor))
+        self._check_values()
+        self._encode()
+
+    def _checked_ids(self) -> tuple[int, ...]:
+        """The geoms that have a record per environment."""
+        scene = self.encoding.description
+        check_table("the variables' selection", self.selected, (len(scene.kind),), np.bool_)
+        for declared in (self.geoms, self.fields):
+            check_ids("variable geoms", np.array(declared, int), len(scene.kind))
+            if len(set(declared)) < len(declared):
+                raise TorchrayError("a geom is declared variable more than once")
+        for geom in self.fields:
             if scene.kind[geom] != "hfield":
                 raise TorchrayError(
                     f"geom {scene.label(geom)} is a {scene.kind[geom]}; only a height field has heights"
                 )
         # New heights move the box of every geom that shows them.
-        changed = [scene.surface[geom] for geom in fields]
-        self.ids = tuple(dict.fromkeys([*geoms, *(i for i, surface in enumerate(scene.surface) if surface in changed)]))
-        ids = list(self.ids)
-        defaults = {"size": scene.size[ids], "pos": scene.pos[ids], "quat": scene.quat[ids]}
-        for name, values in defaults.items():
-            setattr(self, name, self._own(torch.from_numpy(values).float().expand(envs, -1, -1)))
-        meshes = [
-            scene.meshes.index(surface) if surface in scene.meshes else 0 for surface in (scene.surface[i] for i in ids)
-        ]
-        self.mesh = self._own(torch.tensor(meshes, dtype=torch.int64).expand(envs, -1))
-        self.visible = self._own(torch.ones(envs, len(ids), dtype=torch.bool))
-        self.heights: dict[int, HeightField] = {}
-        self._encode()
+        changed = {scene.surface[geom] for geom in self.fields}
+        ids = tuple(dict.fromkeys([*self.geoms, *(i for i, surface in enumerate(scene.surface) if surface in changed)]))
+        limits.check("the scene", limits.environments(self.num_envs) * len(ids), "variable geoms over all environments")
+        return ids
+
+    def _defaults(self) -> dict[str, Tensor]:
+        scene, ids = self.encoding.description, list(self.ids)
+        values = {name: torch.from_numpy(getattr(scene, name)[ids]).float() for name in ("size", "pos", "quat")}
+        index: dict[Any, int] = {mesh: i for i, mesh in enumerate(scene.meshes)}
+        values["mesh"] = torch.tensor([index.get(scene.surface[geom], 0) for geom in ids], dtype=torch.int64)
+        values["visible"] = torch.ones(len(ids), dtype=torch.bool)
+        return {name: row.expand(self.num_envs, *row.shape) for name, row in values.items()}
+
+    def _check_values(self) -> None:
+        """Their shapes alone: an unusable value hides its geom."""
+        for name, default in self._defaults().items():
+            tensor = getattr(self, name)
+            if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (default.dtype, default.shape):
+                raise TorchrayError(f"the variables' {name} must be {default.dtype} {list(default.shape)}")
+        check_fields(self.heights.values())
+        for geom, field in self.heights.items():
+            old: Any = self.encoding.description.surface[geom] if geom in self.fields else None
+            if old is None or old._heights.shape != field._heights.shape:
+                raise TorchrayError(f"the new heights of geom {geom} fit no variable height field")
 
     def _encode(self) -> None:
         """Everything in the kernels' layout, from the values above. None of it is pickled."""
@@ -90,7 +129,7 @@ class Variables(DeviceModule):
                 raise TorchrayError(f"{name} must be {store.dtype}; got {tensor.dtype}")
             if (name, kind, tensor.shape) == ("size", "sphere", (3,)) and len(set(tensor.tolist()) - {0}) > 1:
                 raise TorchrayError("a sphere's size is (radius, 0, 0); for a radius per row give the shape [rows, 3]")
-            given[name] = fit_rows(name, tensor.to(self.device, store.dtype), chosen, _SHAPES[name])
+            given[name] = fit_rows(name, tensor.to(self.device, store.dtype), chosen, SHAPES[name])
             if self.device.type == "cpu":
                 used = given[name][chosen] if chosen.dtype == torch.bool else given[name]
                 bad = used[~self._usable(name, used[:, None], slice(slot, slot + 1))[:, 0]]
@@ -138,7 +177,7 @@ class Variables(DeviceModule):
     def _update(self, slots: slice) -> None:
         """Rewrite records. Where a value is unusable, as can go unnoticed on a GPU, the geom is hidden."""
         words, (anchor_pos, anchor_quat) = self.variants[:, slots], self.anchors[slots].split([3, 4], -1)
-        reals, values = words.view(torch.float32), {name: getattr(self, name)[:, slots] for name in _SHAPES}
+        reals, values = words.view(torch.float32), {name: getattr(self, name)[:, slots] for name in SHAPES}
         usable = {name: self._usable(name, value, slots) for name, value in values.items()}
         quat = rotations.normalise(rotations.multiply(anchor_quat, values["quat"]))
         rotation = rotations.matrix(quat)
@@ -185,4 +224,7 @@ class Variables(DeviceModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if self.ids != self._checked_ids():
+            raise TorchrayError("the variables' records are not those of their geoms")
+        self._check_values()
         self._encode()

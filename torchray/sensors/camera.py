@@ -52,33 +52,33 @@ class DepthCamera(Sensor):
             checks.choice("limit", limit, ("range", "depth")),
             checks.choice("frame", frame, FRAMES),
         )
-        self.measure = next((name for name in self.outputs if name in ("depth", "range")), "range")
+        self._measure = next((name for name in self.outputs if name in ("depth", "range")), "range")
         if limit == "depth":
             self.caster.max_distance = layout.MAX_LENGTH
         errors = self.randomize
         self.varies = bool(errors.focal_length or errors.principal_point)
         if self.varies and self.clock is not None:
             self.lens_bounds = self._own(
-                torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point])
+                torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point], dtype=torch.float32)
             )
-            self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3))
+            self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3, dtype=torch.float32))
         self._set_pixels(lens._pixels())
         if ("depth" in self.outputs or limit == "depth") and ((self.cosines <= 0) & self.directions.any(-1)).any():
             raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"lens": asdict(self.lens), "limit": self.limit}
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"lens": asdict(self.lens), "limit": self.limit}
 
     def _set_pixels(self, pixels: Tensor) -> None:
         self.shape = (1, *pixels.shape[:2])
         directions = self.lens._unproject(pixels).reshape(1, -1, 3).float()
         self.pixels, self.directions = self._own(pixels.reshape(1, -1, 2).float()), self._own(directions)
-        self.cosines, self.origin = self._own(directions[..., 0]), self._own(torch.zeros(1, 1, 3))
+        self.cosines, self.origin = self._own(directions[..., 0]), self._own(torch.zeros(1, 1, 3, dtype=torch.float32))
         self._allocate()
 
     def _crop(self, crop: Crop) -> None:
         """From now on, cast only the pixels that this crop keeps."""
-        self._set_pixels(self.lens._pixels()[crop.window(self._blank("valid", 0))])
+        self._set_pixels(self.lens._pixels()[crop._window(self._blank("valid", 0))])
 
     def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
         directions, cosines = self.directions, self.cosines
@@ -93,7 +93,7 @@ class DepthCamera(Sensor):
         far = self.max_distance / cosines.clamp(min=1e-9) if self.limit == "depth" else None
         rays = Rays(*self._jittered(Rays(self.origin, directions), tick), *frames, far=far, columns=self.shape[-1])
         return Aim(
-            rays, Rays(self.origin, self.directions), cosines if self.measure == "depth" else None, cosines=cosines
+            rays, Rays(self.origin, self.directions), cosines if self._measure == "depth" else None, cosines=cosines
         )
 
     def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
@@ -110,4 +110,4 @@ class DepthCamera(Sensor):
         least, most = super()._limits()
         cosines = self.cosines.reshape(self.shape)
         most = most / cosines.clamp(min=1e-9) if self.limit == "depth" else most
-        return (least * cosines, most * cosines) if self.measure == "depth" else (least, most)
+        return (least * cosines, most * cosines) if self._measure == "depth" else (least, most)

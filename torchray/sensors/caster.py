@@ -26,11 +26,20 @@ class Held(NamedTuple):
     due: Tensor
 
 
+def check_call(envs: int, rays: int) -> None:
+    """What the op would refuse at the first step, before state of that size is allocated."""
+    if 3 * envs * rays > ops.MAX_ELEMENTS:
+        raise UnsupportedError(
+            f"{envs:,} environments of {rays:,} rays are more than the {ops.MAX_ELEMENTS // 3:,} rays of one call; "
+            "use fewer, or several sensors"
+        )
+
+
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _kept(outputs: Sequence[str], hits: Tensors, into: Held | None) -> Tensors:
+def keep_hits(outputs: Sequence[str], hits: Tensors, into: Held | None) -> Tensors:
     return {
         name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name]) for name in outputs
     }
@@ -139,7 +148,7 @@ class SceneCaster(DeviceModule):
         needed = list(dict.fromkeys([*outputs, *gradients.NEEDS]))
         hits = self._trace(needed, Poses(*map(_detached, poses)), Rays(*map(_detached, rays)), None)
         hits = gradients.attach(hits, *rays.in_world(), poses, self.body_moves)
-        return _kept(outputs, hits, into)
+        return keep_hits(outputs, hits, into)
 
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
         if self.native is not None:
@@ -149,7 +158,7 @@ class SceneCaster(DeviceModule):
                 self.max_distance,
                 self.cull_backfaces,
             )
-            return _kept(outputs, hits, into)
+            return keep_hits(outputs, hits, into)
         origins, directions, *optional, heading, columns = rays
         query: tuple[Any, ...] = (*self._geometry(), poses.pos, poses.quat, origins, directions)
         query += self.min_distance, self.max_distance, " ".join(outputs)

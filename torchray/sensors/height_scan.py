@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
+from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.nn.clock import Tick
 from torchray.scene import Scene
@@ -17,6 +18,15 @@ from torchray.sensors.mount import Mount
 from torchray.sensors.rays import Frames, Rays
 from torchray.sensors.sensor import Sensor, SensorOptions, fingerprint
 from torchray_kernels import layout
+
+
+def _row_length(points: Array) -> int:
+    """Of a grid that is listed row by row, which the kernels then cast in tiles. Other patterns give 0."""
+    for axis in (0, 1):
+        length = int((points[:, axis] != points[0, axis]).argmax())
+        if length > 1 and len(points) % length == 0 and not np.ptp(points[:, axis].reshape(-1, length), axis=1).any():
+            return length
+    return 0
 
 
 class HeightScan(Sensor):
@@ -29,7 +39,7 @@ class HeightScan(Sensor):
     "point" and "normal" are in the world frame.
     """
 
-    measure = "height"
+    _measure = "height"
 
     def __init__(
         self,
@@ -54,24 +64,27 @@ class HeightScan(Sensor):
             raise TorchrayError(f"tilt_rays needs alignment='full'; got {alignment!r}")
         self.lift = checks.number("lift", lift, least=0, most=layout.MAX_LENGTH - self.max_distance)
         self.caster.max_distance += self.lift
+        limits.check("the scan", limits.elements(points) // 3 * len(mounts), "rays")
         offsets = lengths("points", points, ("n", "2 or 3"))
         if not len(offsets) or offsets.shape[1] not in (2, 3):
             raise TorchrayError(
                 f"points must have the shape [n, 2] or [n, 3], with n at least 1; got {list(offsets.shape)}"
             )
+        limits.check("the scan", len(offsets) * len(mounts), "rays")
         offsets = np.pad(offsets, [(0, 0), (0, 3 - offsets.shape[1])])
         self.shape = (len(offsets),) if isinstance(mount, Mount) else (len(mounts), len(offsets))
         self.points, self.down = (
             self._own(torch.from_numpy(offsets).float()[None]),
-            self._own(torch.tensor([[[0.0, 0, -1]]])),
+            self._own(torch.tensor([[[0.0, 0, -1]]], dtype=torch.float32)),
         )
-        self.level = self._own(torch.tensor([[[1.0, 0, 0, 0]]]))
+        self.columns = _row_length(offsets)
+        self.level = self._own(torch.tensor([[[1.0, 0, 0, 0]]], dtype=torch.float32))
         self.level_offset = self._own(-(self.lift + self.points[..., 2]).repeat(1, len(mounts)))
         self._allocate()
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         own = {"alignment": self.alignment, "lift": self.lift, "tilt_rays": self.tilt_rays}
-        return super().settings() | own | {"pattern": {"shape": self.shape, "fingerprint": fingerprint(self.points)}}
+        return super()._settings() | own | {"pattern": {"shape": self.shape, "fingerprint": fingerprint(self.points)}}
 
     def _rigid(self) -> bool:
         pos, quat = self.rig.nominal()
@@ -83,11 +96,13 @@ class HeightScan(Sensor):
         pos = frames.pos - self.lift * self.down if self.lift else frames.pos
         if self.alignment != "full":
             heading = self.alignment == "heading"
-            rays = Rays(origins, directions, pos, frames.quat if heading else self.level, heading=heading)
+            rays = Rays(
+                origins, directions, pos, frames.quat if heading else self.level, heading=heading, columns=self.columns
+            )
             return Aim(rays, nominal, None, self.level_offset)
         offsets, tilted = Rays(self.points, self.down, torch.zeros_like(pos), frames.quat).in_world()
         offset = -(self.lift + offsets[..., 2])
-        rays = Rays(origins, directions, pos, frames.quat)
+        rays = Rays(origins, directions, pos, frames.quat, columns=self.columns)
         if self.tilt_rays:
             return Aim(rays, nominal, -tilted[..., 2], offset)
         repeats = pos.shape[1] if directions.shape[1] > 1 else 1
@@ -98,4 +113,4 @@ class HeightScan(Sensor):
         return self.caster.max_distance
 
     def _limits(self) -> tuple[Tensor, Tensor]:
-        return torch.tensor(-layout.MAX_LENGTH, device=self.device), super()._limits()[1]
+        return torch.tensor(-layout.MAX_LENGTH, device=self.device, dtype=torch.float32), super()._limits()[1]

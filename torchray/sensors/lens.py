@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene import Scene
 from torchray.scene.scene import require_scene
@@ -19,7 +19,10 @@ MAX_SIDE = 8192
 
 
 def _sides(width: Any, height: Any) -> tuple[int, int]:
-    return checks.whole("width", width, least=1, most=MAX_SIDE), checks.whole("height", height, least=1, most=MAX_SIDE)
+    columns = checks.whole("width", width, least=1, most=MAX_SIDE)
+    rows = checks.whole("height", height, least=1, most=MAX_SIDE)
+    limits.check(f"a lens of {columns} x {rows} pixels", columns * rows, "rays")
+    return columns, rows
 
 
 @dataclass(frozen=True, kw_only=True)

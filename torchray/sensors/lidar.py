@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks, rotations
+from torchray import checks, limits, rotations
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.module import update_rows
@@ -34,7 +34,7 @@ class Lidar(Sensor):
     the sensor's pose at its own moment.
     """
 
-    measure = "range"
+    _measure = "range"
 
     def __init__(
         self,
@@ -66,10 +66,13 @@ class Lidar(Sensor):
         if sectors is not None:
             counts = sectors if isinstance(sectors, tuple | list) and len(sectors) == 2 else (sectors,)
             self.sectors = tuple(checks.whole("sectors", count, least=1) for count in counts)
+            limits.check("sectors", math.prod(self.sectors), "rays")
             self.sector_of = self._own(torch.from_numpy(_sector_of(beams, *(1, *self.sectors)[-2:])).flatten(1))
         if self.clock is not None:
             self.first_scan = self._own(torch.zeros(self.clock.num_envs, dtype=torch.int64))
-            self.sweep_start, self.sweep_end = (self._own(torch.zeros(self.clock.num_envs, 1, 7)) for _ in range(2))
+            self.sweep_start, self.sweep_end = (
+                self._own(torch.zeros(self.clock.num_envs, 1, 7, dtype=torch.float32)) for _ in range(2)
+            )
         if self.sweep:
             moments, firing = np.unique(beams.firing, return_inverse=True)
             self.firing = self._own(torch.from_numpy(firing.ravel()))
@@ -78,9 +81,9 @@ class Lidar(Sensor):
             )
         self._allocate()
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         pattern = {"shape": (self.scans, *self.shape), "fingerprint": fingerprint(self.directions + self.origins)}
-        return super().settings() | {"pattern": pattern}
+        return super()._settings() | {"pattern": pattern}
 
     def _rigid(self) -> bool:
         return self.scans == 1 and not self.sweep
@@ -122,7 +125,11 @@ class Lidar(Sensor):
         return torch.where(nearest < torch.inf, nearest, self.fill)
 
     def _blank(self, name: str, envs: int) -> Tensor:
-        return torch.zeros(envs, *self.sectors, device=self.device) if name == "sectors" else super()._blank(name, envs)
+        return (
+            torch.zeros(envs, *self.sectors, device=self.device, dtype=torch.float32)
+            if name == "sectors"
+            else super()._blank(name, envs)
+        )
 
 
 def _sector_of(beams: Beams, bands: int, slices: int) -> Array:

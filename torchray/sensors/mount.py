@@ -62,7 +62,7 @@ class Mount(DeviceModule):
         mount.kind = "camera"
         return mount
 
-    def attachment(self, scene: Scene) -> Attachment:
+    def _attachment(self, scene: Scene) -> Attachment:
         """What `pos` and `quat` are relative to."""
         if self.kind == "body":
             return Attachment(scene.body_id(self.body), (0.0, 0.0, 0.0), CONVENTIONS["world"])

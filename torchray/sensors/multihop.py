@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from torchray import checks, ops
+from torchray import checks, limits, ops
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.sensors.keyed import Key, Tensors
@@ -57,7 +57,7 @@ class MultiHop(RayCast):
         if reads is None:
             ids = ("geom_id", "body_id") if scene._description.native else ("geom_id", "body_id", "face_id")
             reads = ("distance", "hit", "point", "normal", *(() if scene._description.proxy else ids))
-        self.accept, self.hops = accept, checks.whole("hops", hops, least=1)
+        self.accept, self.hops = accept, limits.passes("hops", hops)
         self._shown = tuple(
             dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])
         )
@@ -119,7 +119,7 @@ class MultiReturn(RayCast):
             allow_approximate=allow_approximate,
             keys=keys,
         )
-        self.returns = checks.whole("returns", returns, least=1)
+        self.returns = limits.passes("returns", returns)
         self._traced = tuple(dict.fromkeys(["distance", "hit", "geom_id", *self._writes]))
 
     def _compute(self, inputs: Tensors, envs: int) -> Tensors:

@@ -25,7 +25,7 @@ class Rig(DeviceModule):
         super().__init__()
         if not mounts or not all(isinstance(mount, Mount) for mount in mounts):
             raise TorchrayError(f"expected a Mount, such as Mount('torso', pos=(0.1, 0, 0)); got {list(mounts)!r:.200}")
-        description, attachments = scene._description, [mount.attachment(scene) for mount in mounts]
+        description, attachments = scene._description, [mount._attachment(scene) for mount in mounts]
         bodies = np.array([attachment.body for attachment in attachments])
         self.bodies_read = frozenset(bodies.tolist())
         self.static = tuple(description.body_static[bodies].tolist())
@@ -40,7 +40,7 @@ class Rig(DeviceModule):
             (*attachment.pos, *attachment.quat, *CONVENTIONS[mount.convention])
             for attachment, mount in zip(attachments, mounts, strict=True)
         ]
-        self.bases = self._own(torch.tensor(bases))
+        self.bases = self._own(torch.tensor(bases, dtype=torch.float32))
         self.live_mounts = torch.nn.ModuleList(mounts) if any(mount.live for mount in mounts) else None
         if self.live_mounts is None:
             self.pos, self.quat = map(self._own, self._compose(mounts))
@@ -51,7 +51,7 @@ class Rig(DeviceModule):
         self.randomized = bool(bounds.any())
         if self.randomized and envs is not None:
             self.bounds = self._own(torch.from_numpy(bounds).float())
-            self.errors = self._own(torch.zeros(envs, len(mounts), 3, 3))
+            self.errors = self._own(torch.zeros(envs, len(mounts), 3, 3, dtype=torch.float32))
 
     def _compose(self, mounts: Iterable[Any]) -> Frames:
         poses = [mount(*self.bases[i].to(mount.pos.device).split([3, 4, 4])) for i, mount in enumerate(mounts)]

@@ -16,7 +16,7 @@ from torchray.nn.stage import Reading
 from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.sensors.aim import Aim, FixedAim, filled, measure
-from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster
+from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster, check_call
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.mount import Mount
 from torchray.sensors.randomization import Randomization
@@ -66,9 +66,8 @@ class Sensor(KeyedModule):
     """
 
     # The name and shape, less the environments, of what noise acts on.
-    measure: str
+    _measure: str
     shape: tuple[int, ...]
-    frame = "world"
 
     def __init__(
         self,
@@ -93,7 +92,7 @@ class Sensor(KeyedModule):
     ) -> None:
         super().__init__()
         self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
-        self.max_distance = self.caster.max_distance
+        self.max_distance, self.frame = self.caster.max_distance, "world"
         self.blind_distance = checks.number("blind_distance", blind_distance, least=0, most=self.max_distance)
         fill = checks.fill(fill)
         self.fill, self.flat = self.max_distance if fill is None else fill, bool(flat)
@@ -119,7 +118,7 @@ class Sensor(KeyedModule):
     def capabilities(self) -> Capabilities:
         return self.caster.capabilities
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """What gives the outputs their meaning. The scene and the simulated errors are free to change."""
         caster, names = self.caster, self.caster.scene.body_names
         mounts: Any = "live" if self.rig.live_mounts is not None else torch.cat(self.rig.nominal(), -1)[0].tolist()
@@ -144,13 +143,14 @@ class Sensor(KeyedModule):
         if self.clock is None:
             return
         envs, rays, mounts = self.clock.num_envs, math.prod(self.shape), len(self.rig.static)
+        check_call(envs, rays)
         for name in self._traced:
             dtype, tail = ops.OUTPUTS[name]
             setattr(self, f"held_{name}", self._own(torch.zeros(envs, rays, *tail, dtype=dtype)))
-        self.held_frames = self._own(torch.zeros(envs, mounts, 7))
+        self.held_frames = self._own(torch.zeros(envs, mounts, 7, dtype=torch.float32))
         for name, deviation in self._jitters().items():
             if deviation:
-                setattr(self, name, self._own(torch.zeros(envs, rays // mounts, 3)))
+                setattr(self, name, self._own(torch.zeros(envs, rays // mounts, 3, dtype=torch.float32)))
 
     def _fixed_aim(self) -> FixedAim | None:
         rig = self.rig
@@ -221,7 +221,7 @@ class Sensor(KeyedModule):
         """Every output, from a reading that noise may have changed. "valid" goes with the first."""
         outputs = {"valid": reading.valid}
         for name in self.outputs:
-            outputs[name] = reading.value if name == self.measure else self._output(name, scan, reading, outputs)
+            outputs[name] = reading.value if name == self._measure else self._output(name, scan, reading, outputs)
         return {name: output.flatten(1) for name, output in outputs.items()} if self.flat else outputs
 
     def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
@@ -232,6 +232,8 @@ class Sensor(KeyedModule):
             origins, directions = (scan.aim.rays if self.frame == "world" else scan.aim.nominal).in_world()
             unit = torch.nn.functional.normalize(directions, dim=-1)
             vectors = origins + self._distance(scan, reading)[..., None] * unit
+            if self.frame == "world":  # a bad pose puts its points at zero, as the op does
+                vectors = torch.where(vectors.isfinite().all(-1, keepdim=True), vectors, 0)
         else:
             vectors = scan.hits[name]
             if self.frame != "world":
@@ -263,7 +265,7 @@ class Sensor(KeyedModule):
         """Zeros of an output's shape and dtype, before `flat`."""
         dtype = torch.bool if name == "valid" else torch.int32 if name in IDS else torch.float32
         if name in VECTORS:
-            return self._arrange_vectors(torch.zeros(envs, math.prod(self.shape), 3, device=self.device))
+            return self._arrange_vectors(torch.zeros(envs, math.prod(self.shape), 3, dtype=dtype, device=self.device))
         return torch.zeros(envs, *self.shape, dtype=dtype, device=self.device)
 
     def _first_output(self, envs: int) -> Reading:
@@ -277,4 +279,5 @@ class Sensor(KeyedModule):
     def _limits(self) -> tuple[Tensor, Tensor]:
         """The least and greatest measurement that is a return, for judging a real sensor's."""
         least = max(self.caster.min_distance, self.blind_distance, 1e-9)
-        return torch.tensor(least, device=self.device), torch.tensor(self.max_distance, device=self.device)
+        limits = torch.tensor([least, self.max_distance], dtype=torch.float32, device=self.device)
+        return limits[0].clone(), limits[1].clone()

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchray import checks, ops
+from torchray import checks, limits, ops
 from torchray.contract import Capabilities
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.module import DeviceModule
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
 from torchray.scene import Scene
-from torchray.sensors.caster import Held, SceneCaster
+from torchray.sensors.caster import Held, SceneCaster, check_call
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.rays import Rays
 from torchray_kernels.query import Poses
@@ -38,14 +38,15 @@ class Tracer(DeviceModule):
         allow_approximate: Iterable[str] = (),
     ) -> None:
         super().__init__()
-        self.num_envs, self.num_rays = checks.whole("num_envs", num_envs), checks.whole("num_rays", num_rays)
+        self.num_envs, self.num_rays = limits.environments(num_envs), checks.whole("num_rays", num_rays)
+        check_call(self.num_envs, self.num_rays)
         self.outputs = checks.choices("outputs", outputs, ops.OUTPUTS)
         self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
         if self.caster.native is not None:
             raise UnsupportedError("a Tracer keeps poses of its own, which a native scene cannot show; use RayCast")
         self.caster.require("per_env_rays", "selected_rows", *self.outputs, envs=num_envs)
         self.body_pos, self.body_quat = (
-            self._own(torch.zeros(num_envs, self.caster.num_bodies, width)) for width in (3, 4)
+            self._own(torch.zeros(num_envs, self.caster.num_bodies, width, dtype=torch.float32)) for width in (3, 4)
         )
         for name in self.outputs:
             dtype, tail = ops.OUTPUTS[name]

@@ -1,9 +1,9 @@
 """Writes points as PLY."""
 
 import os
-from pathlib import Path
 from typing import Any
 
+from torchray import checks
 from torchray.viz.arrays import cloud
 
 
@@ -12,4 +12,4 @@ def save_ply(path: str | os.PathLike[str], points: Any, *, valid: Any = None) ->
     kept = cloud(points, valid)
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(kept)}"]
     header += [*(f"property float {axis}" for axis in "xyz"), "end_header\n"]
-    Path(path).expanduser().write_bytes("\n".join(header).encode() + kept.astype("<f4").tobytes())
+    checks.path(path).write_bytes("\n".join(header).encode() + kept.astype("<f4").tobytes())

@@ -143,7 +143,7 @@ def probe(module: Sensor | Pipeline, state: TensorDictBase, env: int | None = No
         hits=world.cast(
             caster.scene, origins, directions, min_distance=caster.min_distance, cull_backfaces=caster.cull_backfaces
         ),
-        measure=sensor.measure,
+        measure=sensor._measure,
         reading=in_rows(reading.value).cpu(),
         valid=in_rows(reading.valid).cpu(),
     )

@@ -31,8 +31,10 @@ def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[tupl
     ]
     if meshes:
         parts.append(_encode_meshes(meshes))
+    line = len(parts[-1].lines)
     for heights, extent in fields:
-        parts.append(encode_field(heights, extent, sum(len(part.lines) for part in parts)))
+        parts.append(encode_field(heights, extent, line))
+        line += len(parts[-1].lines)
     return Surfaces(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -1,1 +1,0 @@
-from torchray.bench.timing import *  # noqa: F403

@@ -1,0 +1,147 @@
+"""A scene as an .npz file: its tables as arrays, and its words as the JSON in "header". Trees are not stored."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchray import archives, checks, limits
+from torchray.checks import Array
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.scene.consistency import check_ids, check_table
+from torchray.scene.description import Attachment, Camera, Description
+from torchray.scene.encoding import Encoding
+from torchray.scene.surfaces import HeightField, Mesh
+from torchray.scene.variables import SHAPES, Variables
+
+VERSION = 1
+# A scene at every limit at once fits.
+MAX_BYTES = 2**32
+MAX_HEADER_BYTES = 2**27
+
+_TABLES = ("size", "pos", "quat", "body", "group", "body_parent", "body_static", "body_pos", "body_quat")
+_WORDS = ("kind", "geom_names", "body_names")
+
+Parts = tuple[Encoding, Array, Variables | None]
+
+
+def save(path: str | os.PathLike[str], scene: Description, selected: Array, variables: Variables | None) -> None:
+    if scene.native is not None:
+        raise UnsupportedError("a native scene belongs to its running simulator, and cannot be saved")
+    fields = list(dict.fromkeys(surface for surface in scene.surface if isinstance(surface, HeightField)))
+    index: dict[Any, int] = {surface: i for i, surface in enumerate([None, *scene.meshes, *fields])}
+    header: dict[str, Any] = {name: getattr(scene, name) for name in (*_WORDS, "proxy", "note", "sites", "cameras")}
+    arrays = {name: getattr(scene, name) for name in _TABLES}
+    arrays |= {"selected": selected, "surface": np.array([index[surface] for surface in scene.surface], np.int64)}
+    if variables is not None:
+        header["num_envs"] = variables.num_envs
+        arrays |= {f"variables/{name}": getattr(variables, name).detach().cpu().numpy() for name in SHAPES}
+        ids = {"geoms": variables.geoms, "fields": variables.fields, "replaced": list(variables.heights)}
+        arrays |= {f"variables/{name}": np.array(values, np.int64) for name, values in ids.items()}
+        arrays["variables/selected"] = variables.selected
+        fields += variables.heights.values()
+    arrays |= _joined("vertices", [mesh._vertices for mesh in scene.meshes], np.float32)
+    arrays |= _joined("faces", [mesh._faces for mesh in scene.meshes], np.int32)
+    arrays |= _joined("heights", [field._heights for field in fields], np.float32)
+    arrays["extents"] = np.array([field._extent for field in fields], np.float64).reshape(-1, 3)
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    _check_bytes("the scene's names have", arrays["header"].nbytes, MAX_HEADER_BYTES)
+    archives.write(checks.path(path), {"version": VERSION, **arrays}, durable=True)
+
+
+def load(path: str | os.PathLike[str]) -> Parts:
+    file = checks.path(path)
+    try:
+        if os.path.isfile(file):
+            _check_bytes("it has", file.stat().st_size, MAX_BYTES)
+        return _parts(archives.read(file))
+    except TorchrayError as error:
+        hint = "; for a model use Scene.from_mujoco" if file.suffix.lower() in (".xml", ".urdf", ".mjcf") else ""
+        raise type(error)(f"cannot load a scene from {file}: {error}{hint}") from None
+    except KeyError as error:
+        raise TorchrayError(f"{file} has no {error}; it is damaged, or not from Scene.save") from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise TorchrayError(f"the header of {file} is not as Scene.save writes it ({error!r:.200})") from None
+
+
+def _check_bytes(subject: str, count: int, most: int) -> None:
+    if count > most:
+        raise UnsupportedError(f"{subject} {count:,} bytes, and the limit is {most:,}")
+
+
+def _joined(name: str, tables: Sequence[Array], dtype: Any) -> dict[str, Array]:
+    return {
+        name: np.concatenate([np.empty(0, dtype), *(table.ravel() for table in tables)]),
+        f"{name}/shapes": np.array([table.shape for table in tables], np.int64).reshape(-1, 2),
+    }
+
+
+def _split(arrays: dict[str, Array], name: str, dtype: Any, count: int | str) -> Iterator[Array]:
+    values = check_table(name, arrays[name], ("n",), dtype)
+    shapes = check_table(f"{name}/shapes", arrays[f"{name}/shapes"], (count, 2), np.int64).tolist()
+    if any(min(shape) < 1 for shape in shapes) or sum(rows * columns for rows, columns in shapes) != len(values):
+        raise TorchrayError(f"{name}/shapes does not add up to the {len(values):,} values in {name}")
+    start = 0
+    for rows, columns in shapes:
+        yield values[start : (start := start + rows * columns)].reshape(rows, columns)
+
+
+def _surfaces(arrays: dict[str, Array], replaced: int) -> tuple[list[Mesh], list[HeightField]]:
+    meshes, extents = len(arrays["faces/shapes"]), check_table("extents", arrays["extents"], ("n", 3), np.float64)
+    limits.check("it", meshes, "meshes")
+    limits.check("it", max(len(extents) - replaced, replaced), "height fields")
+    pairs = zip(_split(arrays, "vertices", np.float32, meshes), _split(arrays, "faces", np.int32, meshes), strict=True)
+    grids = zip(_split(arrays, "heights", np.float32, len(extents)), extents.tolist(), strict=True)
+    return [Mesh(*pair) for pair in pairs], [HeightField(z, half_size=(x, y), base=base) for z, (x, y, base) in grids]
+
+
+def _parts(arrays: dict[str, Array]) -> Parts:
+    version = int(check_table("version", arrays["version"], (), np.integer))
+    if checks.whole("version", version, least=1) > VERSION:
+        raise UnsupportedError(f"it is in format {version}; upgrade torchray to load it")
+    _check_bytes("its names have", arrays["header"].nbytes, MAX_HEADER_BYTES)
+    header = json.loads(arrays["header"].tobytes())
+    replaced = _ids(arrays, "replaced") if "num_envs" in header else []
+    meshes, fields = _surfaces(arrays, len(replaced))
+    shown = max(len(fields) - len(replaced), 0)
+    surfaces = [None, *meshes, *fields[:shown]]
+    check_ids("surface", check_table("surface", arrays["surface"], (len(header["kind"]),), np.int64), len(surfaces))
+    plain: dict[str, Any] = {name: arrays[name] for name in _TABLES} | {name: tuple(header[name]) for name in _WORDS}
+    encoding = Encoding(
+        Description(
+            **plain,
+            surface=tuple(surfaces[index] for index in arrays["surface"].tolist()),
+            meshes=tuple(meshes),
+            proxy=header["proxy"],
+            note=header["note"],
+            sites={name: Attachment(*_tuples(site)) for name, site in header["sites"].items()},
+            cameras={
+                name: Camera(Attachment(*_tuples(attachment)), *_tuples(rest))
+                for name, (attachment, *rest) in header["cameras"].items()
+            },
+        )
+    )
+    selected = check_table("selected", arrays["selected"], (len(header["kind"]),), np.bool_)
+    if "num_envs" not in header:
+        return encoding, selected, None
+    values = {
+        name: torch.from_numpy(check_table(f"variables/{name}", arrays[f"variables/{name}"], shape, dtype))
+        for name, dtype in zip(SHAPES, (np.float32, np.float32, np.float32, np.int64, np.bool_), strict=True)
+        for shape in [(header["num_envs"], "geoms", *SHAPES[name])]
+    }
+    declared = arrays["variables/selected"], header["num_envs"], _ids(arrays, "geoms"), _ids(arrays, "fields")
+    heights = dict(zip(replaced, fields[shown:], strict=True))
+    return encoding, selected, Variables(encoding, *declared, values=values, heights=heights)
+
+
+def _ids(arrays: dict[str, Array], name: str) -> list[int]:
+    ids = check_table(f"variables/{name}", arrays[f"variables/{name}"], ("n",), np.int64)
+    limits.check(f"variables/{name}", len(ids), "geoms")
+    return [*ids.tolist()]
+
+
+def _tuples(values: list[Any]) -> list[Any]:
+    return [tuple(value) if isinstance(value, list) else value for value in values]
