@@ -75,12 +75,12 @@ def resources(launch):
 
 
 if __name__ == "__main__":
-    by_name = launches()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="+", type=int)
-    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--only", nargs="+", help="kernels, by the names that it prints")
     args, found = parser.parse_args(), {}
     for capability in args.capabilities:
         triton.runtime.driver.set_active(CompileOnlyDriver(capability))
-        found |= {f"sm_{capability} {name}": resources(by_name[name]) for name in args.only}
+        by_name = launches()
+        found |= {f"sm_{capability} {name}": resources(by_name[name]) for name in args.only or by_name}
     print(json.dumps(found, indent=1))

@@ -60,7 +60,7 @@ def requests(folder):
         "table": lambda: patterns.Beams(repeated(1, 10**5), repeated(10**5, 1)),
         "frames": lambda: nn.History(10**9),
         "history": lambda: torchray.Pipeline(camera(), nn.History(60_000), num_envs=4096),
-        "arena": lambda: torchray.Arena({"wide": 10**9}, num_envs=4096),
+        "arena": lambda: torchray.Arena({"wide": 10**9, "depth": camera()}, num_envs=4096),
         "slots": lambda: torchray.FrameRing(torchray.Pipeline(camera(), num_envs=1), slots=10**9),
         "hops": lambda: torchray.MultiReturn(SCENE, returns=10**9, max_distance=1),
         "blur": lambda: nn.GaussianBlur(10**9 + 1, sigma=1),

@@ -96,7 +96,8 @@ def test_ctrl_c_anywhere_in_a_build_leaves_the_scene_usable():
             nonlocal calls
             if event == "call" and "torchray" in frame.f_globals.get("__name__", ""):
                 calls += 1
-                if calls == interrupt_at and "<genexpr>" not in frame.f_code.co_name:
+                # Python drops an exception in a finaliser, such as a weak reference's lambda.
+                if calls == interrupt_at and not frame.f_code.co_name.startswith("<"):
                     signal.default_int_handler(signal.SIGINT, frame)
 
         sys.setprofile(count)

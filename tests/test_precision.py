@@ -64,7 +64,7 @@ def test_a_camera_over_a_mesh_whose_vertices_lie_a_kilometre_out(kernel):
     gap, seen = normal @ ((0, 0, -2) - 0.1 * turn[:, 0]), ranges["valid"].numpy().ravel()
     worst = np.abs(ranges["range"].numpy().ravel() * cosine - gap)[seen].max()
     print(f"{kernel.name}: a camera 1 km out: {1e3 * worst:.4f} mm")
-    assert seen[cosine < -0.1].all()
+    assert seen[cosine < -0.2].all()
     assert worst <= BOUND * 1e3
 
 

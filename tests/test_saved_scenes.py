@@ -97,8 +97,8 @@ def test_sharing_spare_meshes_proxies_and_emptiness_are_kept(tmp_path):
     scene = Scene.load(file)
     assert scene.surface[0] is scene.surface[1] is scene.meshes[1]
     assert scene.meshes[0].faces.tolist() == CUBE_FACES[:1].tolist()
-    with pytest.raises(UnsupportedError, match="geom_id"):
-        torchray.RayCast(scene, max_distance=1, outputs=["geom_id"])
+    with pytest.raises(UnsupportedError, match="is a proxy"):
+        torchray.RayCast(scene, max_distance=1)
     Scene.from_arrays([]).with_variables(num_envs=0).save(file)
     assert Scene.load(file).kind == ()
 

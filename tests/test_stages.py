@@ -37,11 +37,11 @@ def test_normalize_clamps_then_maps():
 def test_the_mask_follows_crops_and_resizes():
     valid = torch.ones(1, 1, 5, 6, dtype=torch.bool)
     valid[0, 0, 1, 3] = False
-    cropped = nn.Crop(top=1, left=2).step(Reading(valid.float(), valid, 0.0), None)
+    cropped = nn.Crop(top=1, left=2)._step(Reading(valid.float(), valid, 0.0), None)
     assert (~cropped.valid).nonzero().tolist() == [[0, 0, 0, 1]]
     for size in ((2, 2), (4, 4), (7, 9)):
         for mode in ("bilinear", "nearest"):
-            resized = nn.Resize(*size, mode=mode).step(cropped, None)
+            resized = nn.Resize(*size, mode=mode)._step(cropped, None)
             assert torch.equal(resized.valid, resized.value > 1 - 1e-5)
 
 

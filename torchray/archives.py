@@ -13,6 +13,8 @@ import numpy as np
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 
+_LEAST_ENTRY_BYTES = 46
+
 
 def write(file: Path, arrays: Mapping[str, Any], *, durable: bool = False) -> None:
     """Whatever fails, the file is the old one or the new one. If `durable`, that holds through a loss of power too."""
@@ -43,6 +45,9 @@ def read(file: Path) -> dict[str, Array]:
             members = archive.infolist()
             if any(member.compress_type != zipfile.ZIP_STORED for member in members):
                 raise TorchrayError("it is compressed; unpack it, or write its arrays with numpy.savez")
+            # A damaged length can swallow the directory's next entry, which zipfile would not notice.
+            if any(len(member.comment + member.extra) >= _LEAST_ENTRY_BYTES for member in members):
+                raise TorchrayError("its directory is damaged")
             if sum(member.file_size for member in members) > file.stat().st_size:
                 raise TorchrayError("its arrays claim more bytes than it has")
             return {member.filename.removesuffix(".npy"): _array(archive, member) for member in members}

@@ -43,13 +43,16 @@ class FixedAim(DeviceModule):
         return Aim(rays, rays, self.gain, self.offset, self.cosines, self.misses_filled)
 
 
-def measure(distance: Tensor, aim: Aim) -> Tensor:
-    value = distance if aim.gain is None else distance * aim.gain
-    return value if aim.offset is None else value + aim.offset
+def measure(distance: Tensor, aim: Aim, in_place: bool = False) -> Tensor:
+    if aim.gain is not None:
+        distance = distance.mul_(aim.gain) if in_place else distance * aim.gain
+    if aim.offset is not None:
+        distance = distance.add_(aim.offset) if in_place else distance + aim.offset
+    return distance
 
 
-def filled(valid: Tensor, value: Tensor, fill: float) -> Tensor:
+def filled(valid: Tensor, value: Tensor, fill: float, in_place: bool) -> Tensor:
     """`torch.where` for finite values. On the CPU that is not vectorised, and costs a tenth of casting."""
     if torch.compiler.is_compiling() or not value.is_cpu or not math.isfinite(fill):
         return torch.where(valid, value, fill)
-    return torch.lerp(value.new_full((), fill), value, valid.view(torch.uint8).float())
+    return (value.lerp_ if in_place else value.lerp)(value.new_full((), fill), (~valid).view(torch.uint8).float())

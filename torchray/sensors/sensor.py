@@ -49,7 +49,7 @@ class SensorOptions(TypedDict, total=False):
 class Scan(NamedTuple):
     aim: Aim
     frames: Any  # the mounts in the world, unless the aim is fixed
-    hits: Tensors
+    hits: Tensors  # ids and normals
     tick: Tick | None
 
 
@@ -192,8 +192,8 @@ class Sensor(KeyedModule):
 
     def _scan(self, inputs: Tensors, envs: int, tick: Tick | None) -> tuple[Scan, Reading]:
         """Cast. `tick` is the sensor's own, or None if it has no state."""
-        poses = self.caster.poses(inputs, envs)
-        frames, into, fixed = None, None, self.fixed_aim
+        caster, fixed = self.caster, self.fixed_aim
+        poses, frames, into = caster.poses(inputs, envs), None, None
         if tick is not None:
             into = Held({name: getattr(self, f"held_{name}") for name in self._traced}, tick.due)
         if fixed is not None:
@@ -203,19 +203,22 @@ class Sensor(KeyedModule):
             if tick is not None:
                 frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))
             aim = self._aim(frames, tick)
-        hits = self.caster.cast(self._traced, poses, aim.rays, into)
-        value, valid = measure(hits["distance"], aim), hits["hit"]
+        hits = dict(caster.cast(self._traced, poses, aim.rays, into))
+        distance, valid = hits.pop("distance"), hits.pop("hit")
         if self.blind_distance:
-            valid = valid & (hits["distance"] >= self.blind_distance)
+            valid = valid & (distance >= self.blind_distance)
         elif into is not None:
             valid = valid.clone()
+        # Distances that nobody else holds become the measurement where they lie, while they are in the cache.
+        spare = fixed is not None and into is None and caster.native is None and not distance.requires_grad
+        value = measure(distance, aim, spare)
         if self.blind_distance or not aim.misses_filled:
-            value = filled(valid, value, self.fill) if fixed is not None else torch.where(valid, value, self.fill)
-        elif into is not None and value is hits["distance"]:
+            value = torch.where(valid, value, self.fill) if fixed is None else filled(valid, value, self.fill, spare)
+        elif into is not None and value is distance:
             value = value.clone()
-        return Scan(aim, frames, hits, tick), Reading(
-            value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape), self.fill
-        )
+        if len(self.shape) > 1:
+            value, valid = value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape)
+        return Scan(aim, frames, hits, tick), Reading(value, valid, self.fill)
 
     def _describe(self, scan: Scan, reading: Reading) -> Tensors:
         """Every output, from a reading that noise may have changed. "valid" goes with the first."""

@@ -18,9 +18,10 @@ from torchray_kernels.triton.plan import Plan, current
 from torchray_kernels.triton.sorting import curve_keys, tighter_order, tiled_order
 
 INTERPRETED = not isinstance(cast, triton.JITFunction)
-# A multiprocessor holds 32 programs at most, and has 64 registers for each of their lanes.
-LEAN_REGISTERS = 64
-FULL_REGISTERS = 80
+# A multiprocessor holds 32 programs at most, and has 64 registers for each of their lanes. Only sm_90 fits in 64.
+HOPPER_REGISTERS = 64
+OTHER_REGISTERS = 72
+NAMED_REGISTERS = 88
 # The interpreter's time goes by programs, not by rays.
 MAX_INTERPRETED_BLOCK = 4096
 # Sorting takes a few small launches, some tens of microseconds. It pays in a call that is much longer than that,
@@ -102,8 +103,13 @@ def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:
         "HEADING": rays.heading,
         "CULL": rays.cull_backfaces,
         "NAMED": named,
-        "maxnreg": plan.registers or (FULL_REGISTERS if named else LEAN_REGISTERS),
+        "maxnreg": plan.registers or (NAMED_REGISTERS if named else _lean_registers()),
     }
+
+
+def _lean_registers() -> int:
+    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
+    return HOPPER_REGISTERS if on_hopper else OTHER_REGISTERS
 
 
 def _options(items: int, warps: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torchray_kernels.triton.vectors import (
     any_lane,
     choose,
     columns,
+    fused,
     line_start,
     load_words,
     minus,
@@ -69,7 +70,7 @@ def seen_along_ray(turned: Vector, origin: Vector, shear: Vector) -> Vector:
 def edge_side(a: Vector, b: Vector) -> tl.tensor:
     """Kahan's difference of products. Two triangles never both reject a ray at their shared edge."""
     rounded = a[1] * b[0]
-    return tl.fma(a[0], b[1], negative(rounded)) + tl.fma(negative(a[1]), b[0], rounded)
+    return fused(a[0], b[1], negative(rounded)) + fused(negative(a[1]), b[0], rounded)
 
 
 @triton.jit

@@ -116,6 +116,16 @@ COMPILED = tl.constexpr(isinstance(negative, triton.JITFunction))
 
 
 @triton.jit
+def fused(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c, rounded once. The interpreter's `tl.fma` rounds the product too."""
+    if COMPILED:
+        result = tl.fma(a, b, c)
+    else:
+        result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    return result
+
+
+@triton.jit
 def reciprocal(a: tl.tensor) -> tl.tensor:
     """What `1.0 / a` compiles to, less six instructions for sizes outside 1e-38 to 1e38."""
     if COMPILED:

@@ -15,6 +15,7 @@ from torchray_kernels.warp.lanes import (
     at_most,
     first,
     fms,
+    greatest,
     int_bits,
     lanes,
     less,
@@ -29,6 +30,7 @@ from torchray_kernels.warp.memory import (
     load_slots,
     put_extremes,
     put_lanes,
+    put_real,
     put_slots,
     put_word,
     real,
@@ -75,6 +77,14 @@ def put_beams(scratch: Memory, beams: int, bundle: int, near: float, far: float)
         step = inverse(load_lanes(scratch, beams + STEPS + PACKET * face))
         put_lanes(scratch, beams + STEPS + PACKET * face, step)
         put_lanes(scratch, beams + OFFSETS + PACKET * face, step * load_lanes(scratch, beams + OFFSETS + PACKET * face))
+
+
+@wp.func
+def shorten_beams(scratch: Memory, start: int, packets: int) -> None:
+    """The world's beams end with their own longest rays."""
+    for packet in range(packets):
+        far = greatest(load_lanes(scratch, room.BEST_DISTANCE + start + PACKET * packet))
+        put_real(scratch, room.WORLD_BEAMS + FAR + packet, far)
 
 
 @struct

@@ -3,13 +3,13 @@
 import warp as wp
 
 from torchray_kernels.warp import room
-from torchray_kernels.warp.beams import put_beams
+from torchray_kernels.warp.beams import put_beams, shorten_beams
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.geoms import walk_geoms
 from torchray_kernels.warp.lanes import PACKET
 from torchray_kernels.warp.loading import Chunk, load_packet
 from torchray_kernels.warp.memory import Memory, flag, part, present, take_ticket
-from torchray_kernels.warp.poses import Pose, heading_of, load_pose, place_moving_geoms
+from torchray_kernels.warp.poses import place_frame, place_moving_geoms
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.sorting import is_unordered, sort_rays
 from torchray_kernels.warp.surfaces import drain
@@ -27,16 +27,16 @@ def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
         packet += 1
     if packets != 0:
         put_beams(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
+        if present(call.far):
+            shorten_beams(scratch, start, packet)
         walk_geoms(call, scratch, packets)
 
 
 @wp.func
 def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) -> None:
-    chunk = Chunk(env, start, wp.min(call.chunk, call.rays - start), Pose(wp.mat33(), wp.vec3(), True), False)
+    chunk = Chunk(env, start, wp.min(call.chunk, call.rays - start), True, False)
     if present(call.frame_pos):
-        chunk.frame = load_pose(call.frame_pos, call.frame_quat, env, frame)
-        if call.heading != 0:
-            chunk.frame.rotation = heading_of(chunk.frame.rotation)
+        chunk.good_frame = place_frame(call, scratch, env, frame)
     if is_unordered(call, scratch, chunk):
         sort_rays(call, scratch, chunk)
         chunk.sorted = True

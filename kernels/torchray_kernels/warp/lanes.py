@@ -19,11 +19,13 @@ Lanes: Any = wp.types.vector(PACKET, wp.float32)
 Slots: Any = wp.types.vector(layout.WIDTH, wp.float32)
 
 # The triangle test depends on how each product is rounded, so products are fused here and nowhere else.
+# A CPU without the instruction has their exact value in a double.
 _FUSED = """
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define FUSED(x, y, z) __builtin_elementwise_fma(x, y, z)
 #else
-#define FUSED(x, y, z) ((x) * (y) + (z))
+#define WIDE(x) __builtin_convertvector(x, D)
+#define FUSED(x, y, z) __builtin_convertvector(WIDE(x) * WIDE(y) + WIDE(z), F)
 #endif
 """
 
@@ -38,11 +40,11 @@ def struct(fields: type[T]) -> type[T]:
 
 
 def snippet(vector: Any, body: str) -> str:
-    """C++ in which F, I and B are float, int and bool vectors of this width, and V is Warp's own type."""
+    """C++ in which F, D, I and B are float, double, int and bool vectors of this width, and V is Warp's own type."""
     width = vector._length_
     types = "".join(
         f"typedef {scalar} {name} __attribute__((ext_vector_type({width})));"
-        for scalar, name in (("float", "F"), ("int", "I"), ("bool", "B"))
+        for scalar, name in (("float", "F"), ("double", "D"), ("int", "I"), ("bool", "B"))
     )
     bits = "unsigned short" if width == PACKET else "unsigned char"
     return f"{_FUSED}{types} typedef {bits} Bits; typedef wp::vec_t<{width}, float> V;\n{body}\n"

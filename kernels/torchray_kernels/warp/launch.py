@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from functools import lru_cache
 
 import torch
 import warp as wp
@@ -78,12 +79,14 @@ def _contiguous(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def _strided(tensor: Tensor | None) -> tuple[int, ...]:
-    if tensor is None:
-        return ()
-    strides = tensor.stride()
-    if tensor.is_contiguous():
-        return tensor.data_ptr(), tensor.numel(), *strides
-    return tensor.data_ptr(), 1 + sum(map(int.__mul__, tensor.shape, strides)) - sum(strides), *strides
+    return () if tensor is None else (tensor.data_ptr(), *_extent(tensor.shape, tensor.stride()))
+
+
+@lru_cache(maxsize=1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The elements that a tensor spans, and its strides."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return span if all(shape) else 0, *strides
 
 
 def _scratch(threads: int, words: int) -> Tensor:

@@ -25,8 +25,7 @@ from torchray_kernels.warp.lanes import (
 )
 from torchray_kernels.warp.memory import Memory, gather, load_axis, load_strided, present, put_lanes
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.poses import Pose
-from torchray_kernels.warp.rays import Triple, dot, put_fields, rotate, scale, shift, triple_of
+from torchray_kernels.warp.rays import Triple, dot, put_fields, scale, shift, triple_of, unrotate
 
 EVERY_LANE = (1 << PACKET) - 1
 # A direction whose square is this near to 1 is as long as float32 could make it.
@@ -40,7 +39,7 @@ class Chunk:
     env: int
     start: int
     rays: int
-    frame: Pose
+    good_frame: bool
     sorted: bool
 
 
@@ -119,10 +118,10 @@ def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source) -> Load
         direction = unit(direction, good)
         good = less(size_of(direction), 2.0)
     if present(call.frame_pos):
-        origin = shift(rotate(chunk.frame.rotation, origin), chunk.frame.position)
-        direction = rotate(chunk.frame.rotation, direction)
+        origin = shift(unrotate(origin, scratch, room.FRAME), triple_of(scratch, room.FRAME + 9, 1))
+        direction = unrotate(direction, scratch, room.FRAME)
     good &= at_most(size_of(origin), layout.MAX_LENGTH)
-    return Loaded(origin, direction, wp.where(chunk.frame.valid, good, 0))
+    return Loaded(origin, direction, wp.where(chunk.good_frame, good, 0))
 
 
 @wp.func

@@ -17,7 +17,7 @@ from torchray_kernels.warp.memory import (
     real,
     word,
 )
-from torchray_kernels.warp.room import PLACED, placed_nodes, placed_tree_start
+from torchray_kernels.warp.room import FRAME, PLACED, placed_nodes, placed_tree_start
 
 
 @struct
@@ -53,6 +53,21 @@ def heading_of(rotation: wp.mat33) -> wp.mat33:
         forward = wp.vec2(rotation[1, 1], -rotation[0, 1])
     forward = wp.normalize(forward)
     return wp.mat33(forward[0], -forward[1], 0.0, forward[1], forward[0], 0.0, 0.0, 0.0, 1.0)
+
+
+@wp.func
+def place_frame(call: Call, scratch: Memory, env: int, frame: int) -> bool:
+    """Write the frame that a pattern is cast from. Returns whether its pose is good.
+
+    In a struct it would pass through the stack and stall every packet.
+    """
+    pose = load_pose(call.frame_pos, call.frame_quat, env, frame)
+    if call.heading != 0:
+        pose.rotation = heading_of(pose.rotation)
+    for axis in range(3):
+        put_vec3(scratch, FRAME + axis, 3, pose.rotation[axis])
+    put_vec3(scratch, FRAME + 9, 1, pose.position)
+    return pose.valid
 
 
 @wp.func

@@ -55,18 +55,8 @@ def dot(a: Triple, b: Triple) -> Lanes:
 
 
 @wp.func
-def project(a: Triple, onto: wp.vec3) -> Lanes:
-    return fma(a.x, onto[0], fma(a.y, onto[1], a.z * onto[2]))
-
-
-@wp.func
-def rotate(rotation: wp.mat33, a: Triple) -> Triple:
-    return Triple(project(a, rotation[0]), project(a, rotation[1]), project(a, rotation[2]))
-
-
-@wp.func
-def shift(a: Triple, by: wp.vec3) -> Triple:
-    return Triple(a.x + by[0], a.y + by[1], a.z + by[2])
+def shift(a: Triple, by: Triple) -> Triple:
+    return Triple(a.x + by.x, a.y + by.y, a.z + by.z)
 
 
 @wp.func

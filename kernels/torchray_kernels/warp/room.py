@@ -9,7 +9,7 @@ from torchray_kernels.warp.lanes import PACKET
 MAX_CHUNK = 8192
 BUNDLE = PACKET * PACKET
 # The queue is walked once it has this many rays or packets: enough to hide latency, and few enough to stay in cache.
-QUEUE_RAYS = 128
+QUEUE_RAYS = 64
 QUEUE_PACKETS = 32
 # Each level leaves up to seven slots waiting, and a push writes eight words.
 STACK = (layout.WIDTH - 1) * layout.MAX_DEPTH + 2 * layout.WIDTH
@@ -51,6 +51,8 @@ NO_GEOM = 2.0**30
 # Sorting: the rays in each cell, the given ray at each place, and each given ray's place.
 CELL_COUNTS = _reserve(CELLS * CELLS)
 SOURCES, PLACES = _reserve(ROW), _reserve(ROW)
+# The chunk's frame: its rotation by columns, then its position.
+FRAME = _reserve(12)
 # A bundle in the world, and a bundle's walk of a surface.
 PACKETS = _reserve(PACKET * PACKET_WORDS)
 BEAM_WORDS = 16 * PACKET
