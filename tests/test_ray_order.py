@@ -6,8 +6,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from tests.conftest import Kernel
-from tests.helpers import close, data_at, floats, menagerie, mj_rays, scattered_qpos, state_from
-from torchray import Scene
+from tests.helpers import CUBE_FACES, CUBE_VERTICES, close, data_at, floats, menagerie, mj_rays, scattered_qpos, state_from
+from torchray import HeightField, Mesh, Scene
 from torchray.ops import OUTPUTS
 
 MODEL = menagerie()
@@ -53,6 +53,26 @@ def test_unordered_rays_agree_with_mujoco(device, rays, columns):
     close(hits["distance"], distance, 1e-3)
     close(hits["geom_id"], geom_id)
     close(hits["normal"], normal, 5e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"cull_backfaces": True, "min_distance": 0.7}, {"min_distance": 1.3}])
+@pytest.mark.parametrize("tilt", [(0, 0, 0), (0.2, 0.1, 1.5), (1.0, 0.9, -0.8)])
+def test_crowded_rays_end_exactly_as_lone_ones_do(device, options, tilt):
+    rng = np.random.default_rng(0)
+    # Doubled faces and doubled geoms make ties of both kinds.
+    cube = Mesh(0.4 * CUBE_VERTICES, np.r_[CUBE_FACES, CUBE_FACES[::-1]])
+    hills = HeightField(0.3 * rng.random((9, 9)), half_size=(2, 2))
+    pos = [(0.2, 0.4, 0.8), (0.2, 0.4, 0.8), (0, 0, 0), (0, 0, 0), (1.4, -0.6, 0.8)]
+    geometry = Scene.from_arrays([cube, cube, hills, hills, cube], pos=pos).geometry(device)
+    directions = floats(Rotation.from_rotvec(tilt).apply(image(48, 64))).to(device)
+    query = {"min_distance": 0.0, "max_distance": 20.0, "outputs": " ".join(OUTPUTS)} | options
+    crowded, lone = (
+        torch.ops.torchray.cast(*geometry, None, None, floats([[EYE]]).to(device), rays, **query)
+        for rays in (directions[None], directions[:, None])
+    )
+    assert crowded[1].sum() > 100
+    for together, alone in zip(crowded, lone, strict=True):
+        assert torch.equal(together[0], alone[:, 0])
 
 
 def test_a_frame_can_keep_its_heading_alone(kernel):

@@ -1,7 +1,8 @@
 """A bundle down the top of a mesh's or height field's tree, for as long as that is cheaper than single rays.
 
-Where it stops, each ray notes an entry: the distance at which it enters that subtree, with the subtree's number
-in the low bits. So a chain of minima and maxima keeps a ray's nearest entries in order.
+A packet that reaches a leaf meets it whole. Where the bundle stops, each ray notes an entry: the distance at which it
+enters that subtree, with the subtree's number in the low bits. So a chain of minima and maxima keeps a ray's nearest
+entries in order.
 """
 
 import warp as wp
@@ -9,9 +10,10 @@ import warp as wp
 from torchray_kernels import layout
 from torchray_kernels.warp import room
 from torchray_kernels.warp.beams import push_touched, put_beams
-from torchray_kernels.warp.boxes import Box, box_in_slot, line_start, narrow, put_slopes, rays_in_box
+from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import PACKET, Lanes, count, first, lanes, maximum, minimum, select, with_bits
+from torchray_kernels.warp.leaves import meet_leaf
 from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, prefetch, put_lanes, put_word, word
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.queue import enqueue, queue_is_full
@@ -28,9 +30,14 @@ from torchray_kernels.warp.rays import (
 from torchray_kernels.warp.surfaces import drain
 
 # What the bundle pays to open a node, in single rays' steps: once, and for each packet. Starting costs more.
-NODE_COST = 20
-PACKET_COST = 5
+NODE_COST = 14
+PACKET_COST = 3
 START_COST = 48
+# What a packet pays for a leaf, in single rays' visits.
+PATCH_COST = 3
+BLOCK_COST = 4
+# A node that this many beams touch is opened without asking their rays.
+TRUSTED_BEAMS = 8
 INDEX_BITS = room.MAX_ENTRIES - 1
 
 
@@ -49,20 +56,32 @@ def entry_of(span: Span, index: int) -> Lanes:
 
 
 @wp.func
-def note_entries(scratch: Memory, bundle: int, packets: int, box: Box, index: int) -> None:
+def stop_at(
+    call: Call, scratch: Memory, bundle: int, packets: int, box: Box, link: int, geom: float, key: float
+) -> None:
+    """A packet with enough rays in a leaf meets it now. Other rays note an entry."""
+    index = new_entry(scratch, link)
+    tag = link & layout.TAG_MASK
+    enough = wp.where(tag == layout.NODE, PACKET + 1, wp.where(tag == layout.PATCH, PATCH_COST, BLOCK_COST))
     left = int(packets)
     while left != 0:
         packet = bundle + first(left) * room.PACKET_WORDS
-        entry = entry_of(rays_in_box(scratch, packet, box), index)
-        for rank in range(room.KEPT_ENTRIES + 1):
-            kept = load_lanes(scratch, packet + room.ENTRIES + PACKET * rank)
-            put_lanes(scratch, packet + room.ENTRIES + PACKET * rank, minimum(kept, entry))
-            entry = maximum(kept, entry)
+        span = rays_in_box(scratch, packet, box)
+        if count(span.mask) >= enough:
+            meet_leaf(call, scratch, packet, span.mask, link, geom, key)
+        else:
+            entry = entry_of(span, index)
+            for rank in range(room.KEPT_ENTRIES + 1):
+                kept = load_lanes(scratch, packet + room.ENTRIES + PACKET * rank)
+                put_lanes(scratch, packet + room.ENTRIES + PACKET * rank, minimum(kept, entry))
+                entry = maximum(kept, entry)
         left &= left - 1
 
 
 @wp.func
-def descend(call: Call, scratch: Memory, bundle: int, packets: int, root: int, root_index: int) -> None:
+def descend(
+    call: Call, scratch: Memory, bundle: int, packets: int, root: int, root_index: int, geom: float, key: float
+) -> None:
     """Replace each ray's entry at the root by entries further down."""
     put_beams(scratch, room.LOCAL_BEAMS, bundle, call.min_distance, call.max_distance)
     end = bundle + packets * room.PACKET_WORDS
@@ -81,13 +100,15 @@ def descend(call: Call, scratch: Memory, bundle: int, packets: int, root: int, r
         box = box_in_slot(lines, slot)
         if (link & layout.TAG_MASK) == layout.NODE and word(scratch, room.ENTRY_COUNT) < room.MAX_ENTRIES - room.STACK:
             prefetch(lines, line_start(link), layout.NODE_LINES)
-            inside = narrow(scratch, bundle, touching, box)
+            inside = Survivors(touching, room.BUNDLE)
+            if count(touching) < TRUSTED_BEAMS:
+                inside = narrow(scratch, bundle, touching, box)
             touching = inside.packets
             if inside.rays >= NODE_COST + PACKET_COST * count(touching):
                 top = push_touched(scratch, room.LOCAL_BEAMS, touching, lines, line_start(link), top)
                 continue
         if touching != 0 and link != layout.EMPTY:
-            note_entries(scratch, bundle, touching, box, new_entry(scratch, link))
+            stop_at(call, scratch, bundle, touching, box, link, geom, key)
     packet = int(bundle + room.ENTRIES + PACKET * room.KEPT_ENTRIES)
     while packet < end:
         put_lanes(scratch, packet, with_bits(load_lanes(scratch, packet), INDEX_BITS, root_index))
@@ -125,7 +146,7 @@ def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, rec
         rays += count(span.mask)
         left &= left - 1
     if rays >= START_COST + PACKET_COST * kept:
-        descend(call, scratch, bundle, kept, root, root_index)
+        descend(call, scratch, bundle, kept, root, root_index, geom, key)
     put_word(scratch, room.PACKETS_QUEUED, word(scratch, room.PACKETS_QUEUED) + kept)
     while kept > 0:
         enqueue(scratch, bundle, geom, key)

@@ -8,11 +8,14 @@ from torchray_kernels.warp.beams import push_touched
 from torchray_kernels.warp.boxes import box_in_slot, line_start, narrow
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.entries import meet_surface
-from torchray_kernels.warp.lanes import at_most, equal, first, less, select
+from torchray_kernels.warp.lanes import at_most, count, equal, first, less, select
 from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, put_lanes, word
 from torchray_kernels.warp.primitives import box, primitive_span
 from torchray_kernels.warp.rays import Rays, Span, from_geom_position, is_upright, load_fields, near_for_geom, unrotate
 from torchray_kernels.warp.room import placed_nodes, placed_tree_start
+
+# A node that this many beams touch is opened without asking their rays.
+TRUSTED_BEAMS = 4
 
 
 @wp.func
@@ -73,8 +76,10 @@ def walk_geoms(call: Call, scratch: Memory, packets: int) -> None:
                 break
             top -= 2
             slot = word(scratch, top)
-            inside = narrow(scratch, room.PACKETS, word(scratch, top + 1), box_in_slot(nodes, slot)).packets
+            inside = word(scratch, top + 1)
             link = word(nodes, slot + layout.NODE_LINKS)
+            if (link & layout.TAG_MASK) != layout.NODE or count(inside) < TRUSTED_BEAMS:
+                inside = narrow(scratch, room.PACKETS, inside, box_in_slot(nodes, slot)).packets
             if (link & layout.TAG_MASK) == layout.NODE:
                 node = line_start(link)
                 opening = inside

@@ -14,6 +14,7 @@ from torchray_kernels.warp.lanes import (
     less,
     maximum,
     select,
+    struct,
 )
 from torchray_kernels.warp.memory import Memory, load_lanes, put_lanes, put_word, word
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
@@ -21,6 +22,16 @@ from torchray_kernels.warp.rays import Triple, load_fields, put_fields
 
 # What AXES holds: where the rows for the test's x, y and z lie within a corner of a block, a byte each.
 XYZ, YZX, ZXY = (float(layout.WIDTH * (x | y << 8 | z << 16)) for x, y, z in ((0, 1, 2), (1, 2, 0), (2, 0, 1)))
+
+
+@struct
+class Sight:
+    """Rays with their axes turned so that z is the longest, and the shear that makes each the z axis."""
+
+    x_longest: int
+    y_longest: int
+    origin: Triple
+    shear: Triple
 
 
 @wp.func
@@ -33,14 +44,14 @@ def cycle(a: Triple, x_longest: int, y_longest: int) -> Triple:
 
 
 @wp.func
-def put_triangle_axes(scratch: Memory, packet: int, d: Triple) -> None:
+def sight_of(scratch: Memory, packet: int) -> Sight:
+    d = load_fields(scratch, packet + room.DIRECTION)
     x_longest = less(maximum(absolute(d.y), absolute(d.z)), absolute(d.x))
     y_longest = less(absolute(d.z), absolute(d.y)) & ~x_longest
     turned = cycle(d, x_longest, y_longest)
     step = cycle(load_fields(scratch, packet + room.STEP), x_longest, y_longest).z
-    put_fields(scratch, packet + room.ORIGIN, cycle(load_fields(scratch, packet + room.ORIGIN), x_longest, y_longest))
-    put_fields(scratch, packet + room.SHEAR, Triple(turned.x * step, turned.y * step, step))
-    put_lanes(scratch, packet + room.AXES, int_bits(select(x_longest, YZX, select(y_longest, lanes(ZXY), XYZ))))
+    origin = cycle(load_fields(scratch, packet + room.ORIGIN), x_longest, y_longest)
+    return Sight(x_longest, y_longest, origin, Triple(turned.x * step, turned.y * step, step))
 
 
 @wp.func
@@ -51,7 +62,11 @@ def enqueue(scratch: Memory, packet: int, geom: float, record: float) -> None:
         return
     direction = load_fields(scratch, packet + room.DIRECTION)
     put_order(scratch, packet + room.ORDER, packet + room.FLIP, direction)
-    put_triangle_axes(scratch, packet, direction)
+    sight = sight_of(scratch, packet)
+    put_fields(scratch, packet + room.ORIGIN, sight.origin)
+    put_fields(scratch, packet + room.SHEAR, sight.shear)
+    axes = select(sight.x_longest, YZX, select(sight.y_longest, lanes(ZXY), XYZ))
+    put_lanes(scratch, packet + room.AXES, int_bits(axes))
     put_lanes(scratch, packet + room.GEOM, lanes(geom))
     put_lanes(scratch, packet + room.RECORD, lanes(record))
     put_lanes(scratch, packet + room.NEXT_ENTRY, int_bits(lane_numbers() + float(packet + room.ENTRIES)))

@@ -59,6 +59,7 @@ BEAM_WORDS = 16 * PACKET
 WORLD_BEAMS, LOCAL_BEAMS = _reserve(BEAM_WORDS), _reserve(BEAM_WORDS)
 SURFACE_STACK = _reserve(2 * STACK)
 PLANES = _reserve(7 * layout.WIDTH)
+CORNERS = _reserve(9 * layout.WIDTH * PACKET)
 DESCRIBED = _reserve(6 * PACKET)
 # The queue: its counts, its packets, the links that their entries name, three lists of rays, and a stack per ray.
 PACKETS_QUEUED, RAYS_QUEUED, ENTRY_COUNT, ENTRIES_WAITING, NODES_WAITING, LEAVES_WAITING = (
