@@ -1,8 +1,10 @@
 """How time and memory grow, and how long a start takes: python -m benchmarks.scaling --help"""
 
 import argparse
+import ctypes
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -98,6 +100,7 @@ def working_megabytes(args: argparse.Namespace) -> dict[str, float]:
     found = {"trees": sum(tensor.nbytes for tensor in camera.caster.geometry) / 1e6}
     makers = {"camera": lambda: camera, "pipeline": lambda: torchray.Pipeline(camera, *parkour_stages(), num_envs=4096)}
     for name, make in makers.items():
+        ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse memory that counts as resident already
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before, module = resident(), make()
         outputs = module(state.copy()).select(*module.out_keys)
@@ -111,7 +114,8 @@ def working_megabytes(args: argparse.Namespace) -> dict[str, float]:
 def first_frame_seconds(args: argparse.Namespace) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         command, env = [sys.executable, "-c", FIRST_FRAME, str(args.g1 or "")], os.environ | {"WARP_CACHE_PATH": cache}
-        return {name: float(subprocess.check_output(command, env=env)) for name in ("cold cache", "warm cache")}
+        cold, *warm = (float(subprocess.check_output(command, env=env)) for _ in range(4))
+        return {"cold cache": cold, "warm cache": statistics.median(warm)}
 
 
 def main() -> None:

@@ -87,10 +87,13 @@ class GaussianBlur(Stage):
                 f"a blur of size {self.size} does not fit an image of {height} x {width}; use a smaller one"
             )
         # Sums of slices, unlike a convolution, stay float32 under autocast and TF32.
-        blurred = F.pad(x.reshape(-1, 1, height, width), [reach] * 4, mode="reflect")
-        for axis, length in ((2, height), (3, width)):
+        blurred = x
+        for axis, length in ((-2, height), (-1, width)):
+            # Inductor vectorises this, and not a reflecting pad.
+            before, after = (blurred.narrow(axis, start, reach).flip(axis) for start in (1, length - 1 - reach))
+            blurred = torch.cat([before, blurred, after], axis)
             total = blurred.narrow(axis, 0, length) * self._weights[0]
             for start in range(1, self.size):
                 total = total.add(blurred.narrow(axis, start, length), alpha=self._weights[start])
             blurred = total
-        return blurred.reshape(x.shape)
+        return blurred
