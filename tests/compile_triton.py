@@ -40,11 +40,12 @@ def launches():
     geometry = torchray.Scene.from_arrays(["plane", "sphere"], size=[None, 1], body=[0, 1]).geometry()
     poses, limits = Poses(torch.zeros(2, 2, 3), torch.zeros(2, 2, 4)), torch.zeros(2, 64)
     hits = Hits(*(torch.zeros(2, 64, *tail, dtype=dtype) for dtype, tail in OUTPUTS.values()))
-    one, pattern = (torch.zeros(1, rays, 3).expand(2, 64, 3) for rays in (1, 64))
+    one, pattern = torch.zeros(1, 1, 3), torch.zeros(1, 64, 3)
+    row = torch.zeros(1, 64)
     world = Rays(torch.zeros(2, 64, 3), torch.zeros(2, 64, 3), 0.0, 1.0)
     sensor = Rays(one, pattern, 0.0, 1.0, frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
     timed = sensor._replace(active=torch.ones(2, dtype=torch.bool))
-    everything = timed._replace(cull_backfaces=True, near=limits, far=limits, passed=limits)
+    everything = timed._replace(cull_backfaces=True, near=limits, far=limits, passed=limits, gain=limits, offset=limits)
 
     def launched(rays, poses=poses, wanted=hits[:2], order="sorted"):
         found = []
@@ -52,10 +53,12 @@ def launches():
             trace(geometry, rays, poses, Hits(*wanted), found.append)
         return found
 
-    return dict(zip(("place", "keys", "order", "sensor"), launched(sensor), strict=True)) | {
+    return dict(zip(("place", "keys", "order", "sensor"), launched(sensor._replace(gain=row)), strict=True)) | {
         "tiles": launched(sensor._replace(columns=8), order="auto")[1],
         "place variants": launched(sensor, Poses(variants=torch.zeros(2, 1, 32, dtype=torch.int32)))[0],
-        "scan": launched(sensor._replace(origins=pattern, directions=one, heading=True), order="given")[-1],
+        "scan": launched(
+            sensor._replace(origins=pattern, directions=one, heading=True, offset=row[:, :1]), order="given"
+        )[-1],
         "timed sensor": launched(timed)[-1],
         "rays": launched(world)[-1],
         "all": launched(everything, wanted=hits)[-1],

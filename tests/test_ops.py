@@ -96,6 +96,18 @@ def test_limits_per_ray_narrow_the_range(kernel):
     close(run(kernel, **query, near=near, far=far)[0], [2, 4, 5, 9, 9, 9])
 
 
+@pytest.mark.parametrize(("gains", "offsets"), [((3, 80), (1, 1)), ((1, 1), (1, 80)), ((3, 1), (3, 80))])
+@pytest.mark.parametrize("fill", [None, -2.0, np.nan])
+def test_gain_offset_and_fill_change_the_distance_alone(kernel, gains, offsets, fill):
+    query = inputs(3, 80) | {"frame_pos": torch.randn(3, 2, 3), "frame_quat": torch.randn(1, 1, 4), "columns": 16}
+    gain, offset = torch.randn(gains), torch.randn(offsets)
+    distance, hit, *rest = run(kernel, **query)
+    measured = (distance.view(3, 2, 80) * gain[:, None] + offset[:, None]).flatten(1)
+    assert 0 < hit.sum() < hit.numel()
+    expected = measured.where(hit, 9.0 if fill is None else fill)
+    same(run(kernel, **query, gain=gain, offset=offset, fill=fill), [expected, hit, *rest], 1e-5)
+
+
 def test_cast_into_leaves_inactive_rows_alone(kernel):
     geometry, first, second = SCENE.geometry(kernel.device), inputs(device=kernel.device), inputs(device=kernel.device)
     old, new = (cast(*geometry, **query, kernel_name=kernel.name) for query in (first, second))

@@ -6,7 +6,17 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from tests.conftest import Kernel
-from tests.helpers import CUBE_FACES, CUBE_VERTICES, close, data_at, floats, menagerie, mj_rays, scattered_qpos, state_from
+from tests.helpers import (
+    CUBE_FACES,
+    CUBE_VERTICES,
+    close,
+    data_at,
+    floats,
+    menagerie,
+    mj_rays,
+    scattered_qpos,
+    state_from,
+)
 from torchray import HeightField, Mesh, Scene
 from torchray.ops import OUTPUTS
 

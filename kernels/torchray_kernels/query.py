@@ -1,7 +1,7 @@
 """The one signature that every kernel has: `trace(geometry, rays, poses, hits)`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ class Geometry(NamedTuple):
 
 
 class Rays(NamedTuple):
-    """What to cast. Every tensor leads with the number of environments, and may have any strides.
+    """What to cast. Tensors may have any strides, and either of their first two axes a length of 1, which is shared.
 
     Without frames the rays are in the world. With them, the same rays are cast from each frame in turn.
     """
@@ -35,6 +35,18 @@ class Rays(NamedTuple):
     active: Tensor | None = None  # [envs] bool: other rows are neither traced nor written
     heading: bool = False  # of each frame's rotation, only the turn about the vertical counts
     columns: int = 0  # a hint, which changes no result: the rays are the rows of an image this wide
+    # The distance is written times `gain`, plus `offset`, both [envs, rays]; a miss's as `miss`.
+    gain: Tensor | None = None
+    offset: Tensor | None = None
+    fill: float | None = None
+
+    @property
+    def frames(self) -> int:
+        return common_size(1, self.frame_pos, self.frame_quat)
+
+    @property
+    def miss(self) -> float:
+        return self.max_distance if self.fill is None else self.fill
 
 
 class Poses(NamedTuple):
@@ -43,6 +55,10 @@ class Poses(NamedTuple):
     pos: Tensor | None = None  # [envs, bodies, 3]
     quat: Tensor | None = None  # [envs, bodies, 4]
     variants: Tensor | None = None  # [envs, variants, GEOM_WORDS], contiguous within an environment
+
+    @property
+    def bodies(self) -> int:
+        return 0 if self.pos is None else common_size(1, self.pos, self.quat)
 
 
 class Hits(NamedTuple):
@@ -55,6 +71,31 @@ class Hits(NamedTuple):
     geom_id: Tensor | None = None
     body_id: Tensor | None = None
     face_id: Tensor | None = None
+
+    @property
+    def envs(self) -> int:
+        return next(output for output in self if output is not None).shape[0]
+
+
+def common_size(axis: int, *tensors: Tensor | None) -> int:
+    for tensor in tensors:
+        if tensor is not None and tensor.dim() > axis and tensor.shape[axis] != 1:
+            return tensor.shape[axis]
+    return 1
+
+
+def spread(rays: Rays, poses: Poses, envs: int) -> tuple[Rays, Poses]:
+    """Views in which every shared axis has its full length."""
+
+    def full(part: Any, *items: int) -> Any:
+        return part.expand(envs, *items, *part.shape[1 + len(items) :]) if isinstance(part, Tensor) else part
+
+    count, fields = common_size(1, rays.origins, rays.directions), rays._asdict()
+    axes = {"frame_pos": (rays.frames,), "frame_quat": (rays.frames,), "active": ()}
+    return (
+        Rays(*(full(part, *axes.get(name, (count,))) for name, part in fields.items())),
+        Poses(full(poses.pos, poses.bodies), full(poses.quat, poses.bodies), full(poses.variants)),
+    )
 
 
 Kernel = Callable[[Geometry, Rays, Poses, Hits], None]

@@ -66,7 +66,7 @@ class _HoppingCaster(SceneCaster):
     def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
         origins, directions = rays.in_world()
         inputs: Any = {"origins": origins, "directions": directions, "body_pos": poses.pos, "body_quat": poses.quat}
-        return keep_hits(outputs, self.hops._compute(inputs, origins.shape[0]), into)
+        return keep_hits(outputs, rays.measured(self.hops._compute(inputs, origins.shape[0])), into)
 
 
 def make_sensor(case: Case, scene: Scene, body: int, pos: Sequence[float] | None) -> Sensor:
@@ -149,7 +149,7 @@ class Step:
             SceneCaster(seen, *limits).to(self.device) for seen in (caster.scene, caster.scene.select(geoms=[]))
         )
         # A ray of no length is dropped before it meets anything.
-        no_ray = rays._replace(origins=rays.origins[:, :1], directions=0 * rays.directions[:, :1], far=None)
+        no_ray = Rays(rays.origins[:, :1], 0 * rays.directions[:, :1], rays.frame_pos, rays.frame_quat)
 
         def through_stages() -> Tensor:
             passed = reading

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchray import checks
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Poses, Rays
+from torchray_kernels.query import Geometry, Poses, Rays, common_size
 
 OUTPUTS = {
     "distance": (torch.float32, ()),
@@ -32,6 +32,8 @@ _PER_ENVIRONMENT: dict[str, tuple[Any, ...]] = {
     "near": (torch.float32, "envs", "rays"),
     "far": (torch.float32, "envs", "rays"),
     "passed": (torch.float32, "envs", "rays"),
+    "gain": (torch.float32, "envs", "rays"),
+    "offset": (torch.float32, "envs", "rays"),
     "variants": (torch.int32, "envs", "geoms", layout.GEOM_WORDS),
 }
 # The kernels index with 32 bits.
@@ -63,6 +65,9 @@ class Arguments(NamedTuple):
     kernel_name: str = "auto"
     heading: bool = False
     columns: int = 0
+    gain: Tensor | None = None
+    offset: Tensor | None = None
+    fill: float | None = None
 
     @property
     def geometry(self) -> Geometry:
@@ -76,7 +81,8 @@ class Arguments(NamedTuple):
     def rays(self) -> Rays:
         limits = self.min_distance, self.max_distance, self.cull_backfaces
         optional = self.frame_pos, self.frame_quat, self.near, self.far, self.passed, self.active
-        return Rays(self.origins, self.directions, *limits, *optional, self.heading, self.columns)
+        measure = self.gain, self.offset, self.fill
+        return Rays(self.origins, self.directions, *limits, *optional, self.heading, self.columns, *measure)
 
 
 class Form:
@@ -101,8 +107,7 @@ class Form:
             "geoms": common_size(1, given.variants),
         }
         self.shape = (sizes["envs"], sizes["frames"] * sizes["rays"])
-        self.bodies = 0 if given.body_pos is None else sizes["bodies"]
-        self._spread: dict[int, tuple[int, ...]] = {}
+        self.bodies = given.poses.bodies
         for name, (dtype, *axes) in _PER_ENVIRONMENT.items():
             if (tensor := getattr(given, name)) is not None:
                 self._check_tensor(name, tensor, dtype, axes, tuple(sizes.get(axis, axis) for axis in axes))
@@ -121,20 +126,10 @@ class Form:
         if tensor.device != self.device:
             raise TorchrayError(f"{name} is on {tensor.device} and the scene on {self.device}; move one with .to()")
         actual = tensor.shape
-        if actual == shape:
-            return
         spreads = (size in (1, wanted) for size, wanted in zip(actual[:2], shape, strict=False))
         if len(actual) != len(shape) or actual[2:] != shape[2:] or not all(spreads):
             wanted = ", ".join(map(str, axes))
             raise TorchrayError(f"{name} must have the shape [{wanted}], here {list(shape)}; got {list(actual)}")
-        self._spread[Arguments._fields.index(name)] = shape
-
-    def spread(self, given: Arguments) -> Arguments:
-        """With every axis of length 1 spread over the environments or the rays."""
-        values: list[Any] = list(given)
-        for index, shape in self._spread.items():
-            values[index] = values[index].expand(shape)
-        return Arguments(*values)
 
     def allocate(self) -> list[Tensor]:
         kinds = (OUTPUTS[name] for name in self.outputs)
@@ -173,10 +168,3 @@ def check_range(min_distance: float, max_distance: float) -> None:
             f"the range must satisfy 0 <= min_distance <= max_distance <= {layout.MAX_LENGTH:g}; "
             f"got {min_distance} and {max_distance}"
         )
-
-
-def common_size(axis: int, *tensors: Tensor | None) -> int:
-    for tensor in tensors:
-        if tensor is not None and tensor.dim() > axis and tensor.shape[axis] != 1:
-            return tensor.shape[axis]
-    return 1

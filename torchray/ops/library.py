@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.ops.arguments import Arguments, Form, common_size
+from torchray.ops.arguments import Arguments, Form
 from torchray.ops.kernels import load_kernel
-from torchray_kernels.query import Geometry, Hits
+from torchray_kernels.query import Geometry, Hits, common_size
 from torchray_kernels.verify import Inconsistent, verify
 
 _QUERY = (
     "Tensor geoms, Tensor surfaces, Tensor static_tree, Tensor moving, Tensor? body_pos, Tensor? body_quat, "
     "Tensor origins, Tensor directions, float min_distance, float max_distance, str outputs='distance hit', "
     "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
-    "Tensor? passed=None, Tensor? variants=None, str kernel_name='auto', bool heading=False, int columns=0"
+    "Tensor? passed=None, Tensor? variants=None, str kernel_name='auto', bool heading=False, int columns=0, "
+    "Tensor? gain=None, Tensor? offset=None, float? fill=None"
 )
 _library = torch.library.Library("torchray", "DEF")
 _library.define(f"cast({_QUERY}) -> Tensor[]")
@@ -41,7 +42,8 @@ def check_geometry(geometry: Geometry, variants: Tensor | None) -> int:
 
 
 def _checked(given: Arguments) -> Form:
-    key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in given])
+    # Less the fill, which needs no check and may be NaN.
+    key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in given[:-1]])
     form = _forms.get(key)
     if form is None:
         form = Form(given)
@@ -56,7 +58,7 @@ def _checked(given: Arguments) -> Form:
 
 
 def _run(form: Form, given: Arguments, results: Sequence[Tensor]) -> None:
-    given, hits = form.spread(given), Hits(**dict(zip(form.outputs, results, strict=True)))
+    hits = Hits(**dict(zip(form.outputs, results, strict=True)))
     load_kernel(given.kernel_name, form.device.type)(given.geometry, given.rays, given.poses, hits)
 
 

@@ -146,9 +146,10 @@ class SceneCaster(DeviceModule):
         if not gradients.wanted(*poses, *rays.differentiable()):
             return self._trace(outputs, poses, rays, into)
         needed = list(dict.fromkeys([*outputs, *gradients.NEEDS]))
-        hits = self._trace(needed, Poses(*map(_detached, poses)), Rays(*map(_detached, rays)), None)
+        plain = Rays(*map(_detached, rays))._replace(gain=None, offset=None, fill=None)
+        hits = self._trace(needed, Poses(*map(_detached, poses)), plain, None)
         hits = gradients.attach(hits, *rays.in_world(), poses, self.body_moves)
-        return keep_hits(outputs, hits, into)
+        return keep_hits(outputs, rays.measured(hits), into)
 
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
         if self.native is not None:
@@ -158,11 +159,11 @@ class SceneCaster(DeviceModule):
                 self.max_distance,
                 self.cull_backfaces,
             )
-            return keep_hits(outputs, hits, into)
-        origins, directions, *optional, heading, columns = rays
+            return keep_hits(outputs, rays.measured(hits), into)
+        origins, directions, *optional, heading, columns, gain, offset, fill = rays
         query: tuple[Any, ...] = (*self._geometry(), poses.pos, poses.quat, origins, directions)
         query += self.min_distance, self.max_distance, " ".join(outputs)
-        query += self.cull_backfaces, *optional, poses.variants, self.kernel, heading, columns
+        query += self.cull_backfaces, *optional, poses.variants, self.kernel, heading, columns, gain, offset, fill
         if into is None:
             return dict(zip(outputs, torch.ops.torchray.cast.default(*query), strict=True))
         torch.ops.torchray.cast_into.default([into.results[name] for name in outputs], into.due, *query)

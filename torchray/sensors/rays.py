@@ -9,6 +9,11 @@ from torchray import rotations
 from torchray_kernels import layout
 
 
+def measure(distance: Tensor, gain: Tensor | None, offset: Tensor | None) -> Tensor:
+    value = distance if gain is None else distance * gain
+    return value if offset is None else value + offset
+
+
 class Frames(NamedTuple):
     pos: Tensor  # [envs, frames, 3]
     quat: Tensor  # [envs, frames, 4], of unit length
@@ -26,9 +31,20 @@ class Rays(NamedTuple):
     passed: Tensor | None = None
     heading: bool = False
     columns: int = 0
+    gain: Tensor | None = None
+    offset: Tensor | None = None
+    fill: float | None = None
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self.origins, self.directions, self.frame_pos, self.frame_quat
+
+    def measured(self, hits: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the op makes of one frame's distances, for those that come from elsewhere."""
+        if self.fill is None:
+            return hits
+        return hits | {
+            "distance": torch.where(hits["hit"], measure(hits["distance"], self.gain, self.offset), self.fill)
+        }
 
     def limits(self, min_distance: float, max_distance: float) -> tuple[Tensor, Tensor]:
         """Near and far, for a caster that cannot tell which geom a ray has passed and so steps clear of it."""

@@ -15,12 +15,12 @@ from torchray.nn.clock import Clock, Tick
 from torchray.nn.stage import Reading
 from torchray.rows import Rows
 from torchray.scene import Scene
-from torchray.sensors.aim import Aim, FixedAim, filled, measure
+from torchray.sensors.aim import Aim, FixedAim
 from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster, check_call
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.mount import Mount
 from torchray.sensors.randomization import Randomization
-from torchray.sensors.rays import Frames, Rays
+from torchray.sensors.rays import Frames, Rays, measure
 from torchray.sensors.rig import Rig
 
 TIME_KEYS = ("reset", "step", "due")
@@ -157,7 +157,7 @@ class Sensor(KeyedModule):
         plain = rig.static == (False,) and rig.live_mounts is None and self.randomize == Randomization()
         if not plain or set(self.outputs) & set(VECTORS) or not self._rigid():
             return None
-        return FixedAim(self._aim(rig.nominal(), None), int(rig.bodies), self.caster.max_distance, self.fill)
+        return FixedAim(self._aim(rig.nominal(), None), int(rig.bodies), None if self.blind_distance else self.fill)
 
     def _rigid(self) -> bool:
         """Whether the rays stay put in the mount's body, or in that body's heading."""
@@ -204,17 +204,14 @@ class Sensor(KeyedModule):
                 frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))
             aim = self._aim(frames, tick)
         hits = dict(caster.cast(self._traced, poses, aim.rays, into))
-        distance, valid = hits.pop("distance"), hits.pop("hit")
+        value, valid = hits.pop("distance"), hits.pop("hit")
         if self.blind_distance:
-            valid = valid & (distance >= self.blind_distance)
+            valid = valid & (value >= self.blind_distance)
         elif into is not None:
             valid = valid.clone()
-        # Distances that nobody else holds become the measurement where they lie, while they are in the cache.
-        spare = fixed is not None and into is None and caster.native is None and not distance.requires_grad
-        value = measure(distance, aim, spare)
-        if self.blind_distance or not aim.misses_filled:
-            value = torch.where(valid, value, self.fill) if fixed is None else filled(valid, value, self.fill, spare)
-        elif into is not None and value is distance:
+        if aim.rays.fill is None:
+            value = torch.where(valid, measure(value, aim.gain, aim.offset), self.fill)
+        elif into is not None:
             value = value.clone()
         if len(self.shape) > 1:
             value, valid = value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Hits, Poses, Rays
+from torchray_kernels.query import Geometry, Hits, Poses, Rays, spread
 from torchray_kernels.reference import contents, shapes
 
 # Bounds the memory of one batch of triangles.
@@ -15,6 +15,7 @@ MAX_PAIRS = 2**21
 
 
 def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
+    rays, poses = spread(rays, poses, hits.envs)
     if poses.variants is not None:
         _trace_each_world(geometry, rays, poses, poses.variants, hits)
         return
@@ -51,6 +52,11 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     normal = torch.nn.functional.normalize(normal, dim=-1, eps=1e-300).reshape(*shape, 3)
     normal = normal.where((normal * direction).sum(-1, keepdim=True) <= 0, -normal)
     point = origin + distance[..., None] * direction
+    if rays.gain is not None:
+        distance = distance * rays.gain.repeat(1, rays.frames)
+    if rays.offset is not None:
+        distance = distance + rays.offset.repeat(1, rays.frames)
+    distance = distance.where(hit, rays.miss)
     rows = slice(None) if rays.active is None else rays.active
     for output, value in zip(hits, (distance, hit, point, normal, geom_id, body_id, face_id), strict=True):
         if output is not None:

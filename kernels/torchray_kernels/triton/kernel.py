@@ -49,6 +49,8 @@ def cast(
     nears: Strided,
     fars: Strided,
     passed: Strided,
+    gains: Strided,
+    offsets: Strided,
     active: Strided,
     distances: Output,
     hits: Output,
@@ -60,6 +62,7 @@ def cast(
     counts: Output,
     min_distance: tl.tensor,
     max_distance: tl.tensor,
+    miss: tl.tensor,
     rays: tl.tensor,
     frames: tl.tensor,
     static_roots: tl.tensor,
@@ -125,7 +128,12 @@ def cast(
             at, hit = (env * frames + frame) * rays + index, best[1] != NOTHING
             distance = tl.where(hit, best[0], max_distance)
             if distances is not None:
-                tl.store(distances + at, distance, exists)
+                measured = distance
+                if gains is not None:
+                    measured *= tl.load(address(gains, env, index))
+                if offsets is not None:
+                    measured += tl.load(address(offsets, env, index))
+                tl.store(distances + at, tl.where(hit, measured, miss), exists)
             if hits is not None:
                 tl.store(hits + at, hit, exists)
             if geom_ids is not None:

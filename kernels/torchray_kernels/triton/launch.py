@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Hits, Poses, Rays
+from torchray_kernels.query import Geometry, Hits, Poses, Rays, spread
 from torchray_kernels.triton.constants import FINGERPRINT
 from torchray_kernels.triton.kernel import cast
 from torchray_kernels.triton.packets import WARP
@@ -47,9 +47,9 @@ def run(launch: Launch) -> None:
 
 
 def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: Launcher = run) -> None:
-    plan = current.get()
+    plan, (rays, poses) = current.get(), spread(rays, poses, hits.envs)
     envs, per_frame, _ = rays.directions.shape
-    frames = 1 if rays.frame_pos is None else rays.frame_pos.shape[1]
+    frames = rays.frames
     rows = envs * frames
     if not rows * per_frame:
         return
@@ -57,8 +57,15 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
     order = ray_order(rays, rows, plan, launcher)
     options = _options(per_frame, plan.warps) | _variant(plan, rays, hits)
     inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.passed
-    tensors = *geometry[:3], placed, order, *map(_strided, (*inputs, rays.active)), *hits, plan.counts
-    limits = float(rays.min_distance), float(rays.max_distance)
+    tensors = (
+        *geometry[:3],
+        placed,
+        order,
+        *map(_strided, (*inputs, rays.gain, rays.offset, rays.active)),
+        *hits,
+        plan.counts,
+    )
+    limits = float(rays.min_distance), float(rays.max_distance), float(rays.miss)
     share = options["BLOCK"] * plan.packets
     programs = triton.cdiv(per_frame, share)
     sizes = per_frame, frames, min(geometry.static.shape[0], 1), geometry.moving.shape[0], programs, share
@@ -85,7 +92,7 @@ def ray_order(rays: Rays, rows: int, plan: Plan, launcher: Launcher = run) -> Te
 
 
 def _placed(geometry: Geometry, poses: Poses, envs: int, launcher: Launcher) -> Tensor:
-    count, bodies = geometry.moving.shape[0], 0 if poses.pos is None else poses.pos.shape[1]
+    count, bodies = geometry.moving.shape[0], poses.bodies
     placed = geometry.geoms.new_empty(envs * count * PLACED_WORDS.value)
     if count:
         options, sources = _options(envs * count, warps=4), poses if bodies else Poses(variants=poses.variants)

@@ -19,6 +19,8 @@ class Call:
     near: Memory
     far: Memory
     passed: Memory
+    gain: Memory
+    offset: Memory
     active: Memory
     body_pos: Memory
     body_quat: Memory
@@ -34,6 +36,7 @@ class Call:
     tickets: Memory  # the next task, and the next row of the scratch
     min_distance: float
     max_distance: float
+    miss: float
     cull_backfaces: int
     heading: int
     columns: int  # a multiple of 4, or zero
@@ -42,3 +45,4 @@ class Call:
     rays: int
     chunk: int  # the rays of one task, all from one frame of one environment
     tasks: int
+    batch: int  # the tasks that one ticket gives

@@ -57,8 +57,11 @@ def work(call: Call) -> None:
     scratch = part(call.scratch, take_ticket(call.tickets, 1) * call.scratch.env_stride, call.scratch.env_stride)
     chunks = (call.rays + call.chunk - 1) // call.chunk
     placed = int(-1)
+    task = int(-1)
     while True:
-        task = take_ticket(call.tickets, 0)
+        task += 1
+        if task % call.batch == 0:
+            task = take_ticket(call.tickets, 0) * call.batch
         if task >= call.tasks:
             break
         env = task // (chunks * call.frames)

@@ -10,7 +10,7 @@ import warp as wp
 from torch import Tensor
 
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Hits, Poses, Rays
+from torchray_kernels.query import Geometry, Hits, Poses, Rays, common_size
 from torchray_kernels.warp import room
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.kernel import work
@@ -22,6 +22,8 @@ from torchray_kernels.warp.threads import ThreadedKernel, available_threads
 MIN_RAYS_PER_THREAD = 256
 # With this many tasks each, threads finish close together.
 TASKS_PER_THREAD = 8
+# Small tasks are taken several at once, or threads would contend for tickets and for their outputs' cache lines.
+RAYS_PER_TICKET = 2048
 
 _kernel: ThreadedKernel | None = None
 _compiling = threading.Lock()
@@ -29,8 +31,7 @@ _caller = threading.local()
 
 
 def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
-    envs, per_frame, _ = rays.directions.shape
-    frames = 1 if rays.frame_pos is None else rays.frame_pos.shape[1]
+    envs, frames, per_frame = hits.envs, rays.frames, common_size(1, rays.origins, rays.directions)
     total = envs * frames * per_frame
     if not total:
         return
@@ -42,6 +43,8 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     columns = (rays.columns + RUN // 2) // RUN * RUN if 0 < RUN * rays.columns <= chunk else 0
     if 0 < RUN * columns < chunk:
         chunk -= chunk % (RUN * columns)
+    scratch = _scratch(threads, room.scratch_words(geometry.moving.shape[0]))
+    tasks = envs * frames * -(-per_frame // chunk)
     tickets = (ctypes.c_int * 2)()
     inputs = (
         rays.origins,
@@ -51,6 +54,8 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         rays.near,
         rays.far,
         rays.passed,
+        rays.gain,
+        rays.offset,
         rays.active,
         *poses,
     )
@@ -58,18 +63,20 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         *map(_contiguous, geometry),
         *map(_strided, inputs),
         *map(_contiguous, hits),
-        _strided(_scratch(threads, room.scratch_words(geometry.moving.shape[0]))),
+        (*_contiguous(scratch), scratch.shape[1]),
         (ctypes.addressof(tickets), len(tickets)),
         rays.min_distance,
         rays.max_distance,
+        rays.miss,
         rays.cull_backfaces,
         rays.heading,
         columns,
-        0 if poses.pos is None else poses.pos.shape[1],
+        poses.bodies,
         frames,
         per_frame,
         chunk,
-        envs * frames * -(-per_frame // chunk),
+        tasks,
+        max(min(RAYS_PER_TICKET // chunk, tasks // (TASKS_PER_THREAD * threads)), 1),
     )
     (_kernel or _compile())(call, threads)
 
@@ -84,9 +91,9 @@ def _strided(tensor: Tensor | None) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """The elements that a tensor spans, and its strides."""
+    """The elements that a tensor spans, and its strides, which are zero along a shared axis."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return span if all(shape) else 0, *strides
+    return span if all(shape) else 0, *(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
 
 
 def _scratch(threads: int, words: int) -> Tensor:

@@ -79,6 +79,7 @@ return __builtin_bit_cast(V, x);"""
 _ITEMS = "(3 * gap + n - 12)"
 _STRIDED = """float x[16];
 if (n == 16 && stride == 1) for (int k = 0; k < 4; ++k) __builtin_memcpy(x + 4 * k, p + k * gap, 16);
+else if (stride == 0) for (int k = 0; k < 16; ++k) x[k] = p[0];
 else for (int k = 0; k < 16; ++k) x[k] = p[(k < n ? (k >> 2) * gap + (k & 3) : 0) * stride];
 return __builtin_bit_cast(V, x);"""
 

@@ -7,7 +7,7 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.boxes import line_start
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import PACKET, RUN, Lanes, int_bits, less, select
-from torchray_kernels.warp.loading import Chunk, load_rays, tile_at
+from torchray_kernels.warp.loading import Chunk, load_rays, load_values, tile_at
 from torchray_kernels.warp.memory import (
     Memory,
     gather,
@@ -22,6 +22,7 @@ from torchray_kernels.warp.memory import (
     real,
     word,
 )
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.poses import record_pose
 from torchray_kernels.warp.primitives import primitive_normal
 from torchray_kernels.warp.rays import put_fields, zero_outside
@@ -122,7 +123,11 @@ def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, chunk_out: 
     hit = less(geom, room.NO_GEOM)
     if present(call.distance):
         distance = in_given_order(scratch, chunk, room.BEST_DISTANCE, at)
-        put_first_lanes(call.distance, out, tile.gap, select(hit, distance, call.max_distance), n)
+        if present(call.gain):
+            distance = distance * load_values(call.gain, scratch, chunk, tile, 0)
+        if present(call.offset):
+            distance = distance + load_values(call.offset, scratch, chunk, tile, 0)
+        put_first_lanes(call.distance, out, tile.gap, select(hit, distance, call.miss), n)
     if present(call.hit):
         put_flags(call.hit, out, tile.gap, hit, n)
     if present(call.geom_id):
