@@ -78,6 +78,26 @@ def test_only_the_bodies_in_use_are_read_and_into_the_same_buffers():
     assert reads[2][0] == ["base", "arm", "tip", "marker"]
 
 
+def test_poses_for_one_sensor_are_refused_by_another_that_needs_more():
+    backend = backends.create("mujoco", data=stepped(menagerie()))
+    floor = backend.scene.select(bodies=["world"])
+    narrow, seeing, elsewhere = (
+        torchray.HeightScan(seen, torchray.Mount(body), [(0, 0)], max_distance=5)
+        for seen, body in ((floor, "tip"), (backend.scene.select(bodies=["arm"]), "tip"), (floor, "arm"))
+    )
+    for other in (seeing, elsewhere):
+        with pytest.raises(TorchrayError, match=r"leave out the body 'arm'.*backend\.poses"):
+            other(backend.poses(narrow))
+        close(other(backend.poses(narrow, other))["height"], other(backend.poses())["height"], 0)
+
+
+def test_poses_must_be_written_and_not_returned():
+    backend = backends.create("mujoco", data=stepped(menagerie()))
+    backend.read_poses = lambda bodies, out: np.ones_like(out)
+    with pytest.raises(TorchrayError, match="must fill `out`"):
+        backend.poses()
+
+
 @pytest.mark.cuda
 def test_a_step_uploads_once_from_pinned_memory():
     backend = backends.create("mujoco", data=stepped(menagerie()), device="cuda")
@@ -110,7 +130,8 @@ def test_a_configuration_names_its_backend():
     ("name", "options", "message"),
     [
         ("mujoko", {}, "must be one of 'mujoco'"),
-        ({"data": None}, {}, "backend must be one of"),
+        ({"name": "mujoco"}, {}, "needs the key 'backend'"),
+        ("Newton", {}, "use the backend 'tensors'"),
         ("mujoco", {"model": None, "data": None}, "takes data, variable_geoms, device"),
         ("mujoco", {"data": []}, "data must be an MjData"),
     ],
@@ -184,7 +205,16 @@ def test_no_simulator_or_framework_is_imported_with_torchray():
 
 @pytest.mark.parametrize(
     ("fault", "caught_by"),
-    [("stale", "freshness"), ("stale", "reset"), ("xyzw", "sweep"), ("first row", "independence"), ("sizes", "size")],
+    [
+        ("stale", "freshness"),
+        ("stale", "reset"),
+        ("xyzw", "sweep"),
+        ("inverted", "tilt"),
+        ("rolled", "tilt"),
+        ("swapped", "tilt"),
+        ("first row", "independence"),
+        ("sizes", "size"),
+    ],
 )
 def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
     class Faulty(Engine):
@@ -194,7 +224,13 @@ def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
 
             def misread(bodies, out):
                 read(bodies, out)
-                out[:] = {"xyzw": out[..., [0, 1, 2, 4, 5, 6, 3]], "first row": out[:1]}.get(fault, out)
+                out[:] = {
+                    "xyzw": out[..., [0, 1, 2, 4, 5, 6, 3]],
+                    "inverted": out * (1, 1, 1, 1, -1, -1, -1),
+                    "rolled": out * (1, 1, 1, 1, -1, 1, 1),
+                    "swapped": out[..., [0, 1, 2, 3, 5, 4, 6]],
+                    "first row": out[:1],
+                }.get(fault, out)
 
             self.backend.read_poses = misread
             if fault == "stale":

@@ -51,3 +51,30 @@ def test_the_home_of_an_unknown_user_is_a_missing_file():
     for read in (Scene.from_mujoco, Scene.load):
         with pytest.raises(TorchrayError, match="~nobody-here"):
             read("~nobody-here/robot.xml")
+
+
+@pytest.mark.parametrize("package", ["arm", "arm_description"])
+def test_a_ros_package_is_found_around_the_file(folder, package):
+    for name in ("urdf", "meshes"):
+        (folder / "arm" / name).mkdir(parents=True)
+    file, mesh = folder / "arm/urdf/r.urdf", f'<mesh filename="package://{package}/meshes/link.obj"/>'
+    file.write_text(URDF.replace('<sphere radius="0.25"/>', mesh))
+    with pytest.raises(TorchrayError, match=f"needs 'meshes/link.obj' of the package '{package}'"):
+        Scene.from_mujoco(file)
+    (folder / "arm/meshes/link.obj").write_text(OBJ)
+    assert len(Scene.from_mujoco(file).meshes[0].faces) == 4
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("0.25", "${radius}"), ('"r">', '"r" xmlns:xacro="http://www.ros.org/wiki/xacro"><xacro:leg/>')]
+)
+def test_xacro_is_refused_with_its_command(folder, old, new):
+    (folder / "r.urdf").write_text(URDF.replace(old, new))
+    with pytest.raises(TorchrayError, match="xacro IN > OUT"):
+        Scene.from_mujoco(folder / "r.urdf")
+
+
+def test_a_urdf_of_visual_shapes_alone_warns(folder):
+    (folder / "r.urdf").write_text(URDF.replace("collision", "visual"))
+    with pytest.warns(UserWarning, match="discardvisual"):
+        assert Scene.from_mujoco(folder / "r.urdf").kind == ()

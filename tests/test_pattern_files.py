@@ -58,6 +58,7 @@ def test_npy_tables_and_frames(tmp_path):
         ("azimuth_mrad,elevation_mrad\n1,1", {}, "neither degrees nor radians"),
         ("0,0.1\n20,0.2", {}, "pass unit="),
         ("azimuth,elevation\n", {}, "no rows"),
+        ("0,0\n90,0", {"unit": "rad"}, "over two turns in radians"),
         ("azimuth_deg,elevation_deg\n#DIV/0!,1\n2,3", {}, "line 2 has '#DIV/0!'"),
         ("azimuth_deg,elevation_deg\n2,3\n#N/A,1", {}, "line 3 has '#N/A'"),
         ("azimuth,elevation\n1,0.5\n", {}, "degrees or radians; pass unit="),

@@ -188,7 +188,7 @@ def test_bad_input_names_its_cause():
         r"batch_size=\[3\], so the sensors need num_envs=3": [lidar(scene, num_envs=2)],
         "two sources write 'valid'": [lidar(scene, num_envs=3), lidar(scene, num_envs=3, outputs=["point"])],
         "already observes 'body_pos'": [lidar(scene, num_envs=3, keys={"range": "body_pos"})],
-        "the state has no 'xpos'": [lidar(scene, num_envs=3, keys={"body_pos": "xpos"})],
+        "does not observe 'xpos'; give the transform poses=": [lidar(scene, num_envs=3, keys={"body_pos": "xpos"})],
     }.items():
         with pytest.raises(TorchrayError, match=message):
             check_env_specs(TransformedEnv(Corridor(), RayTransform(*sources)))

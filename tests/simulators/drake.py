@@ -1,6 +1,7 @@
 import numpy as np
+from pydrake.common.eigen_geometry import Quaternion
 from pydrake.geometry import Box
-from pydrake.math import RigidTransform, RotationMatrix
+from pydrake.math import RigidTransform
 from pydrake.multibody.math import SpatialVelocity
 from pydrake.multibody.parsing import Parser
 from pydrake.multibody.plant import AddMultibodyPlantSceneGraph
@@ -33,9 +34,9 @@ class Engine(conformance.Simulator):
             # Halfway to the next update, so that rounding neither adds one nor drops one.
             simulator.AdvanceTo((self.steps - 0.5) * conformance.TIMESTEP)
 
-    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+    def place(self, env, body, pos, *, quat=(1, 0, 0, 0), spin=0.0):
         context, placed = self.plant.GetMyMutableContextFromRoot(self.roots[env]), self.plant.GetBodyByName(body)
-        self.plant.SetFreeBodyPose(context, placed, RigidTransform(RotationMatrix.MakeZRotation(yaw), np.array(pos)))
+        self.plant.SetFreeBodyPose(context, placed, RigidTransform(Quaternion(np.array(quat, float)), np.array(pos)))
         self.plant.SetFreeBodySpatialVelocity(context, placed, SpatialVelocity([0, 0, spin], [0, 0, 0]))
 
     def height(self, env, body):

@@ -17,9 +17,9 @@ class Engine(conformance.Simulator):
     def step(self):
         self.batch.step()
 
-    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+    def place(self, env, body, pos, *, quat=(1, 0, 0, 0), spin=0.0):
         qpos, qvel = addresses(self.model, body)
-        self.batch.bind("qpos")[env, qpos], self.batch.bind("qvel")[env, qvel] = free_state(pos, yaw, spin)
+        self.batch.bind("qpos")[env, qpos], self.batch.bind("qvel")[env, qvel] = free_state(pos, quat, spin)
 
     def height(self, env, body):
         return self.batch.bind("qpos")[env, addresses(self.model, body)[0]][2]

@@ -20,9 +20,9 @@ class Engine(conformance.Simulator):
     def step(self):
         self.model.step(self.data)
 
-    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+    def place(self, env, body, pos, *, quat=(1, 0, 0, 0), spin=0.0):
         placed, dof_pos, dof_vel = self.model.get_body(body), self.data.dof_pos, self.data.dof_vel
-        dof_pos[env, placed.get_dof_pos_indices()] = np.r_[pos, 0, 0, np.sin(yaw / 2), np.cos(yaw / 2)]
+        dof_pos[env, placed.get_dof_pos_indices()] = np.r_[pos, np.roll(quat, -1)]
         dof_vel[env, placed.get_dof_vel_indices()] = np.r_[0, 0, 0, 0, 0, spin]
         self.data.set_dof_pos(dof_pos, self.model)
         self.data.set_dof_vel(dof_vel)

@@ -7,9 +7,9 @@ from torchray.backends import conformance
 NO_ORIGINS = "each environment is a world of its own, with no origin"
 
 
-def free_state(pos, yaw, spin):
+def free_state(pos, quat, spin):
     """A free joint's qpos and qvel."""
-    return np.r_[pos, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)], np.r_[0, 0, 0, 0, 0, spin]
+    return np.r_[pos, quat], np.r_[0, 0, 0, 0, 0, spin]
 
 
 def addresses(model, body):
@@ -28,10 +28,10 @@ class Engine(conformance.Simulator):
         for data in self.datas:
             mujoco.mj_step(data.model, data)
 
-    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+    def place(self, env, body, pos, *, quat=(1, 0, 0, 0), spin=0.0):
         data = self.datas[env]
         qpos, qvel = addresses(data.model, body)
-        data.qpos[qpos], data.qvel[qvel] = free_state(pos, yaw, spin)
+        data.qpos[qpos], data.qvel[qvel] = free_state(pos, quat, spin)
 
     def height(self, env, body):
         return self.datas[env].qpos[addresses(self.datas[env].model, body)[0]][2]

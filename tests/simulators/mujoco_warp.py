@@ -23,9 +23,9 @@ class Engine(conformance.Simulator):
     def step(self):
         mjw.step(self.model, self.data)
 
-    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+    def place(self, env, body, pos, *, quat=(1, 0, 0, 0), spin=0.0):
         qpos, qvel = addresses(self.mj_model, body)
-        self.qpos[env, qpos], self.qvel[env, qvel] = map(torch.from_numpy, free_state(pos, yaw, spin))
+        self.qpos[env, qpos], self.qvel[env, qvel] = map(torch.from_numpy, free_state(pos, quat, spin))
 
     def height(self, env, body):
         return self.qpos[env, addresses(self.mj_model, body)[0]][2].item()

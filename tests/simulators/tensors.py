@@ -43,9 +43,9 @@ class Engine(conformance.Simulator):
     def row(self, env, body):
         return env * len(self.names) + self.names.index(body)
 
-    def place(self, env, body, pos, *, yaw=0.0, spin=0.0):
+    def place(self, env, body, pos, *, quat=(1, 0, 0, 0), spin=0.0):
         row = self.row(env, body)
-        self.state.body_q.numpy()[row] = np.r_[self.origins[env] + pos, 0, 0, np.sin(yaw / 2), np.cos(yaw / 2)]
+        self.state.body_q.numpy()[row] = np.r_[self.origins[env] + pos, np.roll(quat, -1)]
         self.state.body_qd.numpy()[row] = np.r_[0, 0, 0, 0, 0, spin]
 
     def height(self, env, body):

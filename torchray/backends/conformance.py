@@ -48,13 +48,15 @@ TOLERANCES = {
     # Integrators differ in how they advance a rotation. One step turns the mount by 4e-3.
     "angle": 1e-3,
 }
-FORWARD, DOWN = 0, 1
+# The last beam is askew, so that a turn and its mirror image read differently.
+FORWARD, DOWN, ASKEW = 0, 1, 2
+BEAMS = Beams(azimuth=[[0.0, 0.0, 0.2]], elevation=[[0.0, -np.pi / 2, 0.1]])
 
 
 class Simulator(ABC):
     """`num_envs` copies of `WORLD` in a real engine. What the engine lacks raises `NotImplementedError(reason)`.
 
-    No method may refresh the engine's kinematics for the backend's sake: that is the backend's job.
+    `__init__` sets `backend`. No method may refresh the engine's kinematics for the backend's sake: that is the backend's job.
     """
 
     backend: Backend
@@ -68,8 +70,13 @@ class Simulator(ABC):
         """Advance every environment by `TIMESTEP`."""
 
     @abstractmethod
-    def place(self, env: int, body: str, pos: Sequence[float], *, yaw: float = 0.0, spin: float = 0.0) -> None:
-        """Put a body at `pos` from its environment's origin, at rest but for `spin` radians a second about z."""
+    def place(
+        self, env: int, body: str, pos: Sequence[float], *, quat: Sequence[float] = (1, 0, 0, 0), spin: float = 0.0
+    ) -> None:
+        """Put a body at `pos` from its environment's origin, turned by the wxyz `quat`.
+
+        It is at rest, but for `spin` radians a second about z. Only an upright body is given a spin.
+        """
 
     @abstractmethod
     def height(self, env: int, body: str) -> float:
@@ -89,7 +96,7 @@ class _Trial:
         self.sensor = Lidar(
             backend.scene.select(exclude_bodies=["probe"]),
             Mount("probe"),
-            Beams(azimuth=[[0.0, 0.0]], elevation=[[0.0, -np.pi / 2]]),
+            BEAMS,
             max_distance=REACH,
             allow_approximate=approximate,
         ).to(backend.device)
@@ -101,6 +108,10 @@ class _Trial:
     def steps(self, count: int) -> None:
         for _ in range(count):
             self.simulator.step()
+
+
+def _about(axis: int, angle: float) -> list[float]:
+    return [np.cos(angle / 2), *np.sin(angle / 2) * np.eye(3)[axis]]
 
 
 def _expect(what: str, actual: Any, expected: Any, quantity: str = "range") -> None:
@@ -123,11 +134,24 @@ def _fall(make: Callable[..., Simulator]) -> None:
 def _sweep(make: Callable[..., Simulator]) -> None:
     """A turning mount sweeps a known wall."""
     trial, start, spin = _Trial(make(1)), 0.3, 2.0
-    trial.simulator.place(0, "probe", (0, 0, 5), yaw=start, spin=spin)
+    trial.simulator.place(0, "probe", (0, 0, 5), quat=_about(2, start), spin=spin)
     for steps in range(30, 151, 30):
         trial.steps(30)
         yaw = np.arccos(np.minimum(WALL / trial.ranges(FORWARD), 1))
         _expect(f"the angle to the wall after {steps} steps", yaw, start + spin * steps * TIMESTEP, "angle")
+
+
+def _tilt(make: Callable[..., Simulator]) -> None:
+    """A roll, a pitch and a yaw each have their own sense."""
+    trial, angle = _Trial(make(3)), 0.5
+    for axis in range(3):
+        trial.simulator.place(axis, "probe", (0, 0, 5), quat=_about(axis, angle))
+    trial.steps(1)
+    (x, y, z), cos, sin = BEAMS.directions[0, 0, ASKEW], np.cos(angle), np.sin(angle)
+    _expect("the wall", trial.ranges(ASKEW), WALL / np.array([x, x * cos + z * sin, x * cos - y * sin]))
+    # A roll moves no beam toward the wall, but lowers one on the left toward the floor.
+    trial.simulator.place(0, "probe", (0, 0, 0.25), quat=_about(0, -np.pi / 2))
+    _expect("the floor", trial.ranges(ASKEW)[0], 0.25 / y)
 
 
 def _reset(make: Callable[..., Simulator]) -> None:
@@ -146,7 +170,7 @@ def _independence(make: Callable[..., Simulator]) -> None:
     for env in range(3):
         trial.simulator.place(env, "probe", (-env, 0, 2))
     trial.simulator.place(0, "block", (1.5, 0, 2))
-    trial.simulator.place(2, "block", (1.5, 0, 2), yaw=np.pi / 2)
+    trial.simulator.place(2, "block", (1.5, 0, 2), quat=_about(2, np.pi / 2))
     trial.steps(20)
     _expect("a block, the wall, and a turned block", trial.ranges(FORWARD), [1.5 - BLOCK_HALF, WALL + 1, 3.0])
 
@@ -182,7 +206,7 @@ def _size(make: Callable[..., Simulator]) -> None:
     _expect("blocks of three sizes", trial.ranges(FORWARD), [1.5 - BLOCK_HALF, 0.9, 1.4])
 
 
-_RUNS = {run.__name__[1:]: run for run in (_fall, _sweep, _reset, _independence, _origins, _freshness, _size)}
+_RUNS = {run.__name__[1:]: run for run in (_fall, _sweep, _tilt, _reset, _independence, _origins, _freshness, _size)}
 SCENARIOS = {name: run.__doc__ for name, run in _RUNS.items()}
 
 

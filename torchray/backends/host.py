@@ -14,8 +14,7 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.module import pin_address
 from torchray.scene import Scene
-from torchray.sensors.caster import SceneCaster
-from torchray.sensors.rig import Rig
+from torchray.sensors.caster import SceneCaster, leave_out
 
 POSE = 7
 
@@ -47,11 +46,14 @@ class HostBackend(Backend):
         bodies = frozenset[int]().union(*map(self._bodies_read, modules)) if modules else self._moving
         if bodies not in self._uploads:
             self._uploads[bodies] = _Upload(self, sorted(bodies), len(self._sized))
+            leave_out(self._uploads[bodies].pos, self._moving - bodies)
         upload = self._uploads[bodies]
         poses, sizes = upload.begin()
-        self.read_poses(upload.bodies, poses)
+        returned: list[object] = [self.read_poses(upload.bodies, poses)]  # type: ignore[func-returns-value]
         if self._variables is not None:
-            self.read_sizes(self._sized, sizes)
+            returned.append(self.read_sizes(self._sized, sizes))
+        if any(value is not None for value in returned):
+            raise TorchrayError("read_poses and read_sizes must fill `out` in place, and return nothing")
         uploaded_sizes = upload.finish()
         if self._variables is not None:
             self._variables.follow({"size": uploaded_sizes})
@@ -61,7 +63,7 @@ class HostBackend(Backend):
         if not isinstance(module, Module):
             raise TorchrayError(f"poses takes the modules that will read them; got {type(module).__name__}")
         if module not in self._bodies_of:
-            readers = [part for part in module.modules() if isinstance(part, SceneCaster | Rig)]
+            readers = [part for part in module.modules() if isinstance(part, SceneCaster)]
             if not readers:
                 raise TorchrayError(f"{type(module).__name__} holds no sensor; call poses() to get every body")
             self._bodies_of[module] = self._moving & {body for part in readers for body in part.bodies_read}

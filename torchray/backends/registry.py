@@ -36,8 +36,12 @@ def create(backend: str | Mapping[str, Any], /, **options: Any) -> Backend:
     """From a name, or from a configuration with the name under "backend". `options` add to the configuration's."""
     if isinstance(backend, Mapping):
         options = {**backend, **options}
-        backend = options.pop("backend", None)
+        if "backend" not in options:
+            raise TorchrayError(f"a configuration needs the key 'backend'; it has {list(options)}")
+        backend = options.pop("backend")
     entries = _entries()
+    if str(backend) not in entries and str(backend).lower().startswith(("newton", "isaac")):
+        raise TorchrayError(f"for {backend}, use the backend 'tensors', which reads any engine's pose tensors")
     factory = entries[checks.choice("backend", backend, entries)].load()
     signature = inspect.signature(factory)
     try:

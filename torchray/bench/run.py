@@ -79,6 +79,7 @@ def _measure(step: Step, options: Namespace, name: str) -> dict[str, Any]:
     cast = step.case.envs * step.rays / step.case.period
     return asdict(step.case) | {
         "rays": step.rays,
+        "hit_share": step.hit_share(),
         "step_seconds": seconds["step"],
         "mrays_per_second": cast / seconds["intersection"] / 1e6,
         "segment_seconds": {segment: seconds[segment] for segment in segments},
@@ -95,6 +96,7 @@ def _profile(whole: Run, folder: Path, name: str) -> None:
 
 
 def _show(result: dict[str, Any]) -> None:
+    print(f"  {result['hit_share']:.0%} of the rays return")
     for name, seconds in (*result["segment_seconds"].items(), ("whole step", result["step_seconds"])):
-        rate = f"  {result['mrays_per_second']:.1f} Mrays/s" if name == "intersection" else ""
+        rate = f"  {result['mrays_per_second']:.3g} Mrays/s" if name == "intersection" else ""
         print(f"  {name:15} {1e3 * seconds:9.3f} ms{rate}", flush=True)

@@ -56,6 +56,7 @@ class _HoppingCaster(SceneCaster):
     def __init__(self, plain: SceneCaster, robot: int) -> None:
         scene, limits = plain.scene, {"min_distance": plain.min_distance, "max_distance": plain.max_distance}
         super().__init__(scene, plain.min_distance, plain.max_distance, False, plain.kernel, ())
+        self.bodies_read = plain.bodies_read
         ours = with_descendants(np.arange(self.num_bodies) == robot, scene._description.body_parent)
         self.is_other = self._own(torch.from_numpy(~ours))
         self.hops = MultiHop(scene, self._accept, hops=HOPS, reads=["body_id"], **limits)  # type: ignore[arg-type]
@@ -126,6 +127,9 @@ class Step:
         if self.case.mode == "graph":
             return capture(module, self._state())
         return torch.compile(module, fullgraph=True) if self.case.mode == "compiled" else module
+
+    def hit_share(self) -> float:
+        return float(self.pipeline(self._state())["valid"].float().mean())
 
     def whole(self) -> Run:
         """Returns the actions."""

@@ -13,7 +13,8 @@ from torchray.demo import robot
 from torchray.demo.world import drawn_groups, set_free, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.scene.mujoco_model import compile_model, is_urdf, load_spec
+from torchray.scene.model_files import is_urdf, load_spec
+from torchray.scene.mujoco_model import compile_model
 
 TERRAINS = {"primitives": terrains.stairs, "mesh": terrains.town, "hfield": terrains.hfield}
 JOINT = mujoco.mjtJoint

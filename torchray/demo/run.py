@@ -14,7 +14,8 @@ from torchray.demo.world import DRAWN_GROUPS, Simulations, add_terrain, set_free
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.runtime.pipeline import Pipeline
 from torchray.scene import Scene
-from torchray.scene.mujoco_model import compile_model, is_urdf, load_spec
+from torchray.scene.model_files import is_urdf, load_spec
+from torchray.scene.mujoco_model import compile_model
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount

@@ -43,6 +43,8 @@ class RayObservations(VecEnv):
                     raise TorchrayError(
                         f"group {name!r} must have one float32 output; it has {pipeline.sensor.outputs}"
                     )
+        if not isinstance(keep_shape, Iterable):
+            raise TorchrayError(f"keep_shape must list the names of groups, such as {list(made)}; got {keep_shape!r}")
         shaped = [keep_shape] if isinstance(keep_shape, str) else keep_shape
         self.__dict__.update(
             _env=env,

@@ -43,8 +43,8 @@ def pose_reader(poses: Poses, producers: Iterable[Pipeline | Arena], envs: int) 
     if isinstance(poses, Backend):
         if poses.num_envs != envs:
             raise TorchrayError(
-                f"the backend has {poses.num_envs} environments, and the environment {envs}; "
-                "build it on the simulator that the environment steps"
+                f"the backend has {poses.num_envs} environments, and the sensors {envs}; "
+                "build it on the simulator that the environment steps, and give the sensors its num_envs"
             )
         return partial(poses.poses, *producers)
     if isinstance(poses, TensorDictBase) or not callable(poses):

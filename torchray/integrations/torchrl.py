@@ -57,6 +57,13 @@ class RayTransform(Transform):
                 f"the environment has batch_size={list(batch)}, so the sensors need num_envs={batch.numel()}; "
                 f"they have {self.num_envs}"
             )
+        for pipeline in pipelines_of([self]) if self._state is None else ():
+            key = pipeline._renames().get("body_pos")
+            if key is not None and key not in observation_spec.keys(True):
+                raise TorchrayError(
+                    f"the environment does not observe {key!r}; give the transform poses=backend, "
+                    "or name the observation with the sensor's keys="
+                )
         for clock, specs in zip(self._clocks, self._specs, strict=True):
             if device is not None and torch.empty(0, device=device).device != clock.device:
                 raise TorchrayError(

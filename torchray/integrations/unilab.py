@@ -61,7 +61,7 @@ class Observation(ManagerTermBase):
         """Each entity's name, its bodies' names, and their ids in the scene."""
         names, sensor = self.scene.body_names, self.pipeline.sensor
         static = np.flatnonzero(self.scene._description.body_static).tolist()
-        wanted, sources = (sensor.caster.bodies_read | sensor.rig.bodies_read).difference(static), []
+        wanted, sources = sensor.caster.bodies_read.difference(static), []
         for entity_name, entity in entities.items():
             bodies = _declared(entity, "body_names")
             ids = [self.scene.body_id(body) for body in bodies]

@@ -128,8 +128,8 @@ class Form:
         actual = tensor.shape
         spreads = (size in (1, wanted) for size, wanted in zip(actual[:2], shape, strict=False))
         if len(actual) != len(shape) or actual[2:] != shape[2:] or not all(spreads):
-            wanted = ", ".join(map(str, axes))
-            raise TorchrayError(f"{name} must have the shape [{wanted}], here {list(shape)}; got {list(actual)}")
+            wanted, here = ", ".join(map(str, axes)), f", here {list(shape)}" * (len(actual) == len(shape))
+            raise TorchrayError(f"{name} must have the shape [{wanted}]{here}; got {list(actual)}")
 
     def allocate(self) -> list[Tensor]:
         kinds = (OUTPUTS[name] for name in self.outputs)
@@ -141,10 +141,10 @@ class Form:
         for name, result in zip(self.outputs, results, strict=True):
             dtype, tail = OUTPUTS[name]
             found = result.dtype, tuple(result.shape), result.device
-            if found != (dtype, self.shape + tail, self.device) or not result.is_contiguous():
-                raise TorchrayError(
-                    f"{name} needs a contiguous tensor {dtype, self.shape + tail, self.device}; got {found}"
-                )
+            if found != (dtype, self.shape + tail, self.device):
+                raise TorchrayError(f"{name} needs a tensor {dtype, self.shape + tail, self.device}; got {found}")
+            if not result.is_contiguous():
+                raise TorchrayError(f"{name} needs a contiguous tensor; got one with strides {result.stride()}")
 
     def check_size(self, given: Arguments) -> None:
         if 3 * self.shape[0] * self.shape[1] > MAX_ELEMENTS:

@@ -46,6 +46,10 @@ def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: in
             np.radians(column) if unit == "deg" else column for column, unit in zip(angles.T, units, strict=True)
         )
         elevation = np.pi / 2 - vertical if _TITLES["zenith"].search(titles[1]) else vertical
+        if units[0] == "rad" and np.abs(azimuth).max() > 4 * np.pi:
+            raise TorchrayError(
+                f"its azimuth reaches {np.abs(azimuth).max():g}, which is over two turns in radians; check the unit"
+            )
         beam = int(np.abs(elevation).argmax())
         if abs(elevation[beam]) > np.pi / 2 + 1e-6:
             raise TorchrayError(

@@ -1,72 +1,25 @@
 """Descriptions from MuJoCo, which is imported only when this module is."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
-from pathlib import Path
+import warnings
 from typing import Any
-from xml.etree import ElementTree
 
 import mujoco
 import numpy as np
 
-from torchray import checks, limits
+from torchray import limits
 from torchray.checks import Array
-from torchray.errors import TorchrayError, UnsupportedError
+from torchray.errors import TorchrayError
 from torchray.scene.description import Attachment, Camera, Description
+from torchray.scene.model_files import is_urdf, load_spec
 from torchray.scene.surfaces import HeightField, Mesh
 
 LAST_GROUP = 5
-MAX_BYTES = 2**29
-_OTHER_FORMATS = (".mjz", ".zip", ".usd", ".usda", ".usdc", ".usdz")
+NO_SHAPES = """has no collision shapes; for its visual ones, add <mujoco><compiler discardvisual="false"/></mujoco>"""
 URDF_NOTE = (
     "MuJoCo welds a URDF's base to the world and merges its fixed links; "
     "for a mobile robot use Scene.from_mujoco(path, floating_base=True)"
 )
-
-
-def load_spec(path: str | os.PathLike[str]) -> Any:
-    file = checks.path(path)
-    if not os.path.isfile(file):
-        hint = "; for XML text pass mujoco.MjSpec.from_string(text)" if "<" in str(path) else ""
-        raise TorchrayError(f"there is no model file {str(path)!r:.200}{hint}")
-    if file.stat().st_size > MAX_BYTES:
-        raise UnsupportedError(f"{file} has {file.stat().st_size:,} bytes, and the limit for a model is {MAX_BYTES:,}")
-    if file.suffix.lower() == ".mjb":
-        raise TorchrayError(f"{file} is a compiled model; pass mujoco.MjModel.from_binary_path(path)")
-    # MuJoCo would allocate them as it reads.
-    limits.check(str(file), _declared_heights(file), "heights")
-    try:
-        if file.suffix.lower() in _OTHER_FORMATS or file.suffix in (".xml", ".urdf"):
-            return mujoco.MjSpec.from_file(str(file))
-        # MuJoCo takes XML by those two suffixes alone. Beside the file, the alias finds the same includes and assets.
-        alias = f"{file}.xml"
-        return mujoco.MjSpec.from_file(alias, include={alias: file.read_bytes()})
-    except OSError as error:
-        raise TorchrayError(f"cannot read {file}: {error.strerror}") from None
-    except ValueError as error:
-        raise TorchrayError(f"MuJoCo cannot read {file} as MJCF or URDF in UTF-8: {str(error).strip()}") from None
-
-
-def _elements(file: Path) -> Iterator[ElementTree.Element]:
-    """As far as the file is XML. MuJoCo's parser is more lenient, and reports what is wrong."""
-    with suppress(OSError, ValueError, LookupError, ElementTree.ParseError), file.open("rb") as stream:
-        yield from (element for _, element in ElementTree.iterparse(stream, ["start"]))
-
-
-def _declared_heights(file: Path) -> float:
-    fields = (element for element in _elements(file) if element.tag == "hfield")
-    sides = ([field.get(side, "").strip() for side in ("nrow", "ncol")] for field in fields)
-    return sum(float(rows) * float(columns) for rows, columns in sides if rows.isdecimal() and columns.isdecimal())
-
-
-def is_urdf(source: Any) -> bool:
-    """Also by its first element, since a URDF is often saved as .xml."""
-    if not isinstance(source, str | os.PathLike):
-        return False
-    file = checks.path(source)
-    return file.suffix.lower() == ".urdf" or any(element.tag == "robot" for element in islice(_elements(file), 1))
 
 
 def compile_model(source: Any, *, keep_links: bool = False) -> Any:
@@ -76,6 +29,8 @@ def compile_model(source: Any, *, keep_links: bool = False) -> Any:
         raise TorchrayError(f"expected an MjModel, an MjSpec or a file's path; got {type(source).__name__}")
     spec = source.copy() if isinstance(source, mujoco.MjSpec) else load_spec(source)
     limits.check("the model", sum(field.nrow * field.ncol for field in spec.hfields), "heights")
+    if is_urdf(source) and not spec.geoms:
+        warnings.warn(f"{source} {NO_SHAPES}", stacklevel=3)
     if keep_links:
         spec.compiler.fusestatic = False
     try:

@@ -43,12 +43,12 @@ class Scene:
 
         `floating_base` is for a robot's file with no free joint, as URDFs are: every link is kept, and moves.
         """
-        from torchray.scene import mujoco_model
+        from torchray.scene import model_files, mujoco_model
 
         description, visible = mujoco_model.describe_model(mujoco_model.compile_model(model, keep_links=floating_base))
         if floating_base:
             description = replace(description, body_static=np.arange(len(description.body_names)) == 0)
-        elif mujoco_model.is_urdf(model):
+        elif model_files.is_urdf(model):
             description = replace(description, note=mujoco_model.URDF_NOTE)
         return cls(Encoding(description), visible)
 

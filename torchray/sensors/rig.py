@@ -27,7 +27,6 @@ class Rig(DeviceModule):
             raise TorchrayError(f"expected a Mount, such as Mount('torso', pos=(0.1, 0, 0)); got {list(mounts)!r:.200}")
         description, attachments = scene._description, [mount._attachment(scene) for mount in mounts]
         bodies = np.array([attachment.body for attachment in attachments])
-        self.bodies_read = frozenset(bodies.tolist())
         self.static = tuple(description.body_static[bodies].tolist())
         if description.note and any(self.static):
             warnings.warn(f"the sensor is on a static body, and ignores poses. {description.note}", stacklevel=4)

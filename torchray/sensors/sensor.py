@@ -105,6 +105,7 @@ class Sensor(KeyedModule):
         self._needs_state("a period", period != 1 or not isinstance(phase, int) or phase != 0)
         self._needs_state("randomize", self.randomize != Randomization())
         self.rig = Rig(scene, mounts, num_envs, self.randomize)
+        self.caster.bodies_read |= frozenset(self.rig.bodies.tolist())
         wanted = [outputs] if isinstance(outputs, str) else [name for name in outputs if name != "valid"]
         self.outputs = checks.choices("outputs", wanted, (*own_outputs, *VECTORS, *IDS))
         self._traced = ("distance", "hit", *(name for name in self.outputs if name in (*IDS, "normal")))

@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
     calls = recipe.recipe(options, posed.scene, posed.selection)
     sensor = recipe.build(calls, posed.scene)["sensor"]
     # Only the Python goes to standard output, so that it can be saved as a file.
-    for note in (*posed.notes, "The first run compiles the kernel, which takes a few seconds."):
+    for note in (*posed.notes, "Casting. The first time on a machine, that compiles the kernel."):
         print(note, file=sys.stderr)
     torch.manual_seed(0)
     seen = probe(sensor, posed.state, 0)

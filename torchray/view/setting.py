@@ -1,5 +1,6 @@
 """A user's model, posed, and with a room around it if it is a robot alone."""
 
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,12 @@ from torchray.demo import robot
 from torchray.demo.world import GEOM, add_geom, drawn_groups, lowest_point, set_free, state_of, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.scene.mujoco_model import compile_model, is_urdf, load_spec
+from torchray.scene.model_files import is_urdf, load_spec
+from torchray.scene.mujoco_model import NO_SHAPES, compile_model
 from torchray.view.recipe import Call
 
 ROOM = "torchray_room"
+IN_SIMULATION = "this file alone; in a simulation, use backend.scene and call sensor(backend.poses())"
 # For a robot within a metre of its centre; a larger one gets a larger room.
 HALF_WIDTH, WALL_HEIGHT = 3.0, 2.5
 
@@ -36,6 +39,8 @@ def load(options: Namespace) -> Setting:
     file: Path | None = options.model
     spec = robot.quadruped() if file is None else load_spec(file)
     if is_urdf(file):
+        if not spec.geoms:
+            warnings.warn(f"{file} {NO_SHAPES}", stacklevel=1)
         set_free(spec)
     model = compile_model(spec)
     scene, data = Scene.from_mujoco(model), _posed(model, options.keyframe)
@@ -72,7 +77,7 @@ def _preamble(file: Path | None) -> str:
         imports = "import torchray\nfrom torchray.demo.robot import quadruped"
         return f"{imports}\n\nscene = torchray.Scene.from_mujoco(quadruped())"
     loader = Call("torchray.Scene.from_mujoco", str(file), floating_base=is_urdf(file) or None)
-    return f"import torchray\n\nscene = {loader!r}"
+    return f"import torchray\n\nscene = {loader!r}  # {IN_SIMULATION}"
 
 
 def _posed(model: Any, keyframe: str | None) -> Any:

@@ -18,8 +18,9 @@ from torchray_kernels.warp.lanes import PACKET, RUN
 from torchray_kernels.warp.sorting import hilbert_curve
 from torchray_kernels.warp.threads import ThreadedKernel, available_threads
 
-# Waking a thread costs about as much as casting this many rays.
-MIN_RAYS_PER_THREAD = 256
+# Fewer rays do not repay waking a thread, which on a busy machine can take milliseconds.
+MIN_RAYS_PER_THREAD = 1024
+MIN_CHUNK = room.BUNDLE
 # With this many tasks each, threads finish close together.
 TASKS_PER_THREAD = 8
 # Small tasks are taken several at once, or threads would contend for tickets and for their outputs' cache lines.
@@ -37,7 +38,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         return
     threads = min(available_threads(), -(-total // MIN_RAYS_PER_THREAD))
     wanted_chunks = -(-TASKS_PER_THREAD * threads // (envs * frames)) if threads > 1 else 1
-    chunks = max(min(wanted_chunks, per_frame // MIN_RAYS_PER_THREAD), -(-per_frame // room.MAX_CHUNK))
+    chunks = max(min(wanted_chunks, per_frame // MIN_CHUNK), -(-per_frame // room.MAX_CHUNK))
     chunk = -(-per_frame // (chunks * PACKET)) * PACKET
     # Any width gives the same results, and one that is nearly right still gives tiles of neighbours.
     columns = (rays.columns + RUN // 2) // RUN * RUN if 0 < RUN * rays.columns <= chunk else 0
