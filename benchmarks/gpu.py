@@ -52,6 +52,7 @@ VARIANTS = {
     "tiles of 2 rows": {"tile_rows": 2},
     "sorted": {"order": "sorted"},
     "as given": {"order": "given"},
+    "64 registers": {"registers": 64},
     "80 registers": {"registers": 80},
     "span 4": {"span": 4, "registers": 80},
     "surfaces by packet": {"surfaces": "packet", "registers": 80},

@@ -44,7 +44,7 @@ def launches():
     row = torch.zeros(1, 64)
     world = Rays(torch.zeros(2, 64, 3), torch.zeros(2, 64, 3), 0.0, 1.0)
     sensor = Rays(one, pattern, 0.0, 1.0, frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
-    timed = sensor._replace(active=torch.ones(2, dtype=torch.bool))
+    timed = sensor._replace(gain=row, active=torch.ones(2, dtype=torch.bool))
     everything = timed._replace(cull_backfaces=True, near=limits, far=limits, passed=limits, gain=limits, offset=limits)
 
     def launched(rays, poses=poses, wanted=hits[:2], order="sorted"):
@@ -60,6 +60,7 @@ def launches():
             sensor._replace(origins=pattern, directions=one, heading=True, offset=row[:, :1]), order="given"
         )[-1],
         "timed sensor": launched(timed)[-1],
+        "limited sensor": launched(timed._replace(far=row))[-1],
         "rays": launched(world)[-1],
         "all": launched(everything, wanted=hits)[-1],
     }

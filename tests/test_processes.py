@@ -71,7 +71,7 @@ def test_triton_compiles_for_ampere_and_hopper_without_spills():
         for name, usage in zip(names, kernels.values(), strict=True):
             assert (usage["stack"], usage["local"]) == (0, 0), name
             if name in ("scan", "sensor", "all"):
-                assert usage["reg"] <= {"scan": 72, "sensor": 64, "all": 88}[name], name
+                assert usage["reg"] <= {"scan": 80, "sensor": 64, "all": 88}[name], name
                 # More would mean that a lane's words are spread over other lanes.
                 assert (usage["shared"], usage["shuffles"]) == (0, 1), name
                 assert usage["wide_loads"] >= 25, name

@@ -56,7 +56,7 @@ BEAMS = Beams(azimuth=[[0.0, 0.0, 0.2]], elevation=[[0.0, -np.pi / 2, 0.1]])
 class Simulator(ABC):
     """`num_envs` copies of `WORLD` in a real engine. What the engine lacks raises `NotImplementedError(reason)`.
 
-    `__init__` sets `backend`. No method may refresh the engine's kinematics for the backend's sake: that is the backend's job.
+    `__init__` sets `backend`. No method may refresh the engine's kinematics: that is the backend's job.
     """
 
     backend: Backend

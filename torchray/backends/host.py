@@ -49,9 +49,9 @@ class HostBackend(Backend):
             leave_out(self._uploads[bodies].pos, self._moving - bodies)
         upload = self._uploads[bodies]
         poses, sizes = upload.begin()
-        returned: list[object] = [self.read_poses(upload.bodies, poses)]  # type: ignore[func-returns-value]
+        returned: list[object] = [self.read_poses(upload.bodies, poses)]
         if self._variables is not None:
-            returned.append(self.read_sizes(self._sized, sizes))
+            returned.append(self.read_sizes(self._sized, sizes))  # type: ignore[func-returns-value]
         if any(value is not None for value in returned):
             raise TorchrayError("read_poses and read_sizes must fill `out` in place, and return nothing")
         uploaded_sizes = upload.finish()

@@ -18,10 +18,6 @@ from torchray_kernels.triton.plan import Plan, current
 from torchray_kernels.triton.sorting import curve_keys, tighter_order, tiled_order
 
 INTERPRETED = not isinstance(cast, triton.JITFunction)
-# A multiprocessor holds 32 programs at most, and has 64 registers for each of their lanes. Only sm_90 fits in 64.
-HOPPER_REGISTERS = 64
-OTHER_REGISTERS = 72
-NAMED_REGISTERS = 88
 # The interpreter's time goes by programs, not by rays.
 MAX_INTERPRETED_BLOCK = 4096
 # Sorting takes a few small launches, some tens of microseconds. It pays in a call that is much longer than that,
@@ -110,13 +106,17 @@ def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:
         "HEADING": rays.heading,
         "CULL": rays.cull_backfaces,
         "NAMED": named,
-        "maxnreg": plan.registers or (NAMED_REGISTERS if named else _lean_registers()),
+        "maxnreg": plan.registers or _registers(rays, named),
     }
 
 
-def _lean_registers() -> int:
-    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
-    return HOPPER_REGISTERS if on_hopper else OTHER_REGISTERS
+def _registers(rays: Rays, named: bool) -> int:
+    """The fewest that spill nothing, in Triton 3.6 and 3.9. With 64, a multiprocessor holds all of its 32 programs."""
+    if named:
+        return 88
+    if rays.heading or rays.near is not None or rays.far is not None:
+        return 80
+    return 64 if not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90 else 72
 
 
 def _options(items: int, warps: int) -> dict[str, Any]:

@@ -158,10 +158,6 @@ def digits(word: int, flip: int) -> Slots:
 def slots(a: float) -> Slots: ...
 
 
-@wp.func_native(snippet(Slots, "return __builtin_bit_cast(V, __builtin_bit_cast(I, a) + b);"))
-def add_to_ints(a: Slots, b: int) -> Slots: ...
-
-
 _PERMUTE = """F x = __builtin_bit_cast(F, a); I i = __builtin_bit_cast(I, indices);
 #ifdef __AVX2__
 return __builtin_bit_cast(V, __builtin_ia32_permvarsf256(x, i));
