@@ -57,3 +57,12 @@ def test_the_deepest_trees_are_walked_to_their_ends(kernel):
     hits = cast(kernel, scene, targets + np.array([0, 0, 1]), DOWN)
     close(hits["distance"], 1)
     assert (abs(hits["face_id"] - np.arange(1200, 3000, 150)) < 20).all()
+
+
+@pytest.mark.parametrize("degrees", [10, 30, 45])
+def test_a_turned_grid_is_turned_back_and_an_aligned_one_is_left(degrees):
+    square, faces = np.array([(0.0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0)]), np.array([(0, 1, 2), (0, 2, 3)])
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    turn = np.array([(cos, -sin, 0), (sin, cos, 0), (0, 0, 1)])
+    assert np.array_equal(build.tighter_turn(square @ turn, faces, turn), turn)
+    assert np.array_equal(build.tighter_turn(square, faces, turn), np.eye(3))

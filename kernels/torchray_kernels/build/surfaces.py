@@ -39,10 +39,13 @@ def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[tupl
 
 
 def tighter_turn(vertices: Array, faces: Array, rotation: Array) -> Array:
-    """This rotation if it clearly shrinks the triangles' boxes, and otherwise none."""
+    """This rotation if it brings the edges clearly nearer to the axes, and otherwise none.
+
+    The triangles' own boxes would not tell: half a square has as tight a box at 45 degrees, but a leaf of them has not.
+    """
     triangles = vertices[faces[:: len(faces) // SAMPLED_TRIANGLES + 1]].astype(np.float64)
-    turned, given = (binary.half_area(_boxes(points)).sum() for points in (triangles @ rotation.T, triangles))
-    return rotation if turned < 0.9 * given else np.eye(3)
+    edges = triangles - np.roll(triangles, 1, axis=1)
+    return rotation if np.abs(edges @ rotation.T).sum() < 0.99 * np.abs(edges).sum() else np.eye(3)
 
 
 def _encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> Surfaces:

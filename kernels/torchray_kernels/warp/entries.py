@@ -30,7 +30,7 @@ from torchray_kernels.warp.rays import (
 from torchray_kernels.warp.surfaces import drain
 
 # What the bundle pays to open a node, in single rays' steps: once, and for each packet. Starting costs more.
-NODE_COST = 14
+NODE_COST = 12
 PACKET_COST = 3
 START_COST = 48
 # What a packet pays for a leaf, in single rays' visits.

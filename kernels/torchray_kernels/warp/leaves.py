@@ -31,7 +31,9 @@ from torchray_kernels.warp.rays import Triple, load_fields, put_fields, triple_o
 
 @wp.func
 def put_corner(scratch: Memory, corner: int, point: Triple, sight: Sight) -> None:
-    p = cycle(point, sight.x_longest, sight.y_longest)
+    p = point
+    if sight.x_longest | sight.y_longest != 0:
+        p = cycle(point, sight.x_longest, sight.y_longest)
     z = p.z - sight.origin.z
     seen = Triple(fnma(z, sight.shear.x, p.x - sight.origin.x), fnma(z, sight.shear.y, p.y - sight.origin.y), z)
     put_fields(scratch, room.CORNERS + 3 * PACKET * corner, seen)
