@@ -1,4 +1,4 @@
-"""The choices that change the kernel's speed and never its results. docs/gpu.md gives the reason for each default."""
+"""The choices that change the kernel's speed and never its results. ADR 0009 gives the reasons for the defaults."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
