@@ -4,12 +4,11 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks import casters, peers, workloads
+from benchmarks import casters, options, peers, workloads
 from torchray.bench import timing
 
 TOLERANCE = 1e-3
@@ -75,18 +74,16 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    add("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
-    add("--envs", type=int, help="default: 32, and 256 for height_scan")
+    add("--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    add("--envs", type=options.count, help="default: 32, and 256 for height_scan")
     add("--seed", type=int, default=0)
-    add("--rounds", type=int, default=15)
-    add("--threads", type=int, default=torch.get_num_threads())
-    add("--checked-envs", type=int, default=256, help="every ray of this many is checked against mj_ray")
+    add("--rounds", type=options.count, default=15)
+    add("--threads", type=options.count, default=torch.get_num_threads())
+    add("--checked-envs", type=options.count, default=256, help="every ray of this many is checked against mj_ray")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--alone", action="store_true", help="leave out the peers")
-    add("--json", type=Path, help="write the results here")
+    add("--json", type=options.output, help="write the results here")
     args = parser.parse_args(argv)
-    if args.g1 and not args.g1.is_file():
-        parser.error(f"there is no file {args.g1}")
     torch.set_num_threads(args.threads)
     report = {"version": timing.REPORT_VERSION, "machine": timing.machine(args.device)}
     report |= {"robot": "G1" if args.g1 else "built-in", "seed": args.seed}

@@ -16,15 +16,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
+# Before TensorDict, which imports Triton.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from tensordict import TensorDict
 from triton.testing import do_bench
 
 import torchray
-from benchmarks import casters, workloads
+from benchmarks import casters, options, workloads
 from benchmarks.pipeline import parkour_stages
 from torchray.bench import timing
 from torchray_kernels.triton.plan import DEFAULT, Plan, using
@@ -183,20 +184,22 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
-    parser.add_argument("--envs", type=int, default=TARGET_ENVS if DEVICE == "cuda" else 1)
-    parser.add_argument("--checked-envs", type=int, default=8, help="every ray of this many is checked against mj_ray")
+    parser.add_argument(
+        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
+    )
+    parser.add_argument("--envs", type=options.count, default=TARGET_ENVS if DEVICE == "cuda" else 1)
+    parser.add_argument(
+        "--checked-envs", type=options.count, default=8, help="every ray of this many is checked against mj_ray"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=390, help="no trial starts later than this")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--json", type=Path, default=Path("torchray-gpu.json"), help="rewritten after every trial")
+    parser.add_argument(
+        "--json", type=options.output, default=Path("torchray-gpu.json"), help="rewritten after every trial"
+    )
     args = parser.parse_args(argv)
-    if args.g1 and not args.g1.is_file():
-        parser.error(f"there is no file {args.g1}")
-    if not args.json.parent.is_dir():
-        parser.error(f"there is no folder {args.json.parent}")
-    if min(args.envs, args.checked_envs) < 1 or not 0 <= args.seconds < 1e6:
-        parser.error("--envs and --checked-envs must be at least 1, and --seconds from 0 to a million")
+    if not 0 <= args.seconds < 1e6:
+        parser.error("--seconds must be from 0 to a million")
     if DEVICE == "cuda":
         faulthandler.dump_traceback_later(args.seconds + GRACE_SECONDS, exit=True, file=sys.__stderr__)
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import torchray
-from benchmarks import casters, workloads
+from benchmarks import casters, options, workloads
 from benchmarks.pipeline import parkour_stages
 from torchray.bench import timing
 
@@ -51,9 +51,11 @@ def peak_of_a_step(step, device: str) -> tuple[int, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
-    parser.add_argument("--envs", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument(
+        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
+    )
+    parser.add_argument("--envs", type=options.count, default=32)
+    parser.add_argument("--steps", type=options.count, default=10_000)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     print(timing.machine(args.device), flush=True)

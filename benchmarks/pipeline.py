@@ -5,13 +5,12 @@ python -m benchmarks.pipeline --help
 
 import argparse
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import torchray
-from benchmarks import casters, workloads
+from benchmarks import casters, options, workloads
 from torchray import nn
 from torchray.bench import timing
 from torchray.demo.robot import rounded_box
@@ -65,10 +64,12 @@ def build_time(detail: int = 500) -> tuple[int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
-    parser.add_argument("--envs", type=int, default=256)
+    parser.add_argument(
+        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
+    )
+    parser.add_argument("--envs", type=options.count, default=256)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=options.count, default=15)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     print(timing.machine(args.device), flush=True)

@@ -2,9 +2,10 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from matplotlib.figure import Figure
+
+from benchmarks import options
 
 OURS, PEER = "#c2410c", "#94a3b8"
 AXES = ("terrain", "sensor", "envs", "rays", "period", "filter", "mode", "path")
@@ -28,8 +29,8 @@ def draw_sweep(cases: list[dict]) -> Figure:
     cases, lines = [case for case in cases if "skipped" not in case], {}
     varied = [axis for axis in AXES if axis != "envs" and len({case[axis] for case in cases}) > 1]
     for case in cases:
-        lines.setdefault(", ".join(str(case[axis]) for axis in varied) or case["terrain"], []).append(case)
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
+        lines.setdefault(", ".join(f"{axis} {case[axis]}" for axis in varied) or case["terrain"], []).append(case)
+    figure = Figure(figsize=(10, 3.3 + 0.12 * len(lines)), layout="constrained")
     rate, step = figure.subplots(1, 2, sharex=True)
     for label, line in lines.items():
         envs = [case["envs"] for case in line]
@@ -39,14 +40,14 @@ def draw_sweep(cases: list[dict]) -> Figure:
     step.set(yscale="log", xlabel="environments", ylabel="ms a whole step")
     rate.set_xticks(envs, map(str, envs))
     rate.minorticks_off()
-    rate.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3 if len(varied) < 2 else 2, frameon=False)
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("picture", type=Path)
+    parser.add_argument("report", type=options.existing)
+    parser.add_argument("picture", type=options.output)
     args = parser.parse_args()
     report = json.loads(args.report.read_bytes())
     figure = draw_peers(report["workloads"]) if "workloads" in report else draw_sweep(report["cases"])

@@ -15,7 +15,7 @@ import torch
 from tensordict import TensorDict
 
 import torchray
-from benchmarks import casters, workloads
+from benchmarks import casters, options, workloads
 from benchmarks.memory import resident
 from benchmarks.pipeline import parkour_stages
 from torchray.bench import timing
@@ -120,10 +120,12 @@ def first_frame_seconds(args: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    parser.add_argument(
+        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
+    )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--rounds", type=options.count, default=11)
+    parser.add_argument("--json", type=options.output, help="write the results here")
     args = parser.parse_args()
     measures = {
         "seconds from import to the first frame": lambda: first_frame_seconds(args),

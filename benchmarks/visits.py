@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from benchmarks import casters, workloads
+from benchmarks import casters, options, workloads
 from torchray_kernels.query import Geometry, Hits, Poses, Rays
 from torchray_kernels.triton.launch import ray_order, trace
 from torchray_kernels.triton.plan import DEFAULT, STEPS, Plan, using
@@ -97,17 +96,15 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--g1", type=Path, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
-    parser.add_argument("--warps", type=int, default=32, help="how many to sample, each from another environment")
+    parser.add_argument(
+        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
+    )
+    parser.add_argument(
+        "--warps", type=options.count, default=32, help="how many to sample, each from another environment"
+    )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--json", type=options.output, help="write the results here")
     args = parser.parse_args(argv)
-    if args.g1 and not args.g1.is_file():
-        parser.error(f"there is no file {args.g1}")
-    if args.warps < 1:
-        parser.error("--warps must be at least 1")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"there is no folder {args.json.parent}")
     report = {"version": 1, "robot": "G1" if args.g1 else "built-in", "seed": args.seed, "warps": args.warps}
     print("| workload | variant | nodes | slots | primitives | triangles | lanes in use | instructions |")
     print("|---|---|---|---|---|---|---|---|")

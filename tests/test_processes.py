@@ -75,3 +75,9 @@ def test_triton_compiles_for_ampere_and_hopper_without_spills():
                 # More would mean that a lane's words are spread over other lanes.
                 assert (usage["shared"], usage["shuffles"]) == (0, 1), name
                 assert usage["wide_loads"] >= 25, name
+
+
+def test_the_gpu_benchmark_starts_on_any_machine(tmp_path):
+    pytest.importorskip("triton", reason="Triton is not installed on this platform")
+    arguments = "-m benchmarks.gpu --workloads height_scan --variants default --envs 1 --no-compile --json"
+    assert "0 failed" in python(*arguments.split(), str(tmp_path / "gpu.json")).stdout

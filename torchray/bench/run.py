@@ -36,7 +36,8 @@ def run(options: Namespace) -> None:
         options.profile.mkdir(parents=True, exist_ok=True)
     cases, worlds, results = _cases(options), dict[str, World](), list[dict[str, Any]]()
     report = {"version": timing.REPORT_VERSION, "machine": timing.machine(options.device), "seed": options.seed}
-    report |= {"model": options.model and options.model.name, "body": options.body, "fused": FUSED, "cases": results}
+    report |= {"model": options.model and options.model.name, "body": options.body, "pos": options.pos}
+    report |= {"rounds": options.rounds, "fused": FUSED, "cases": results}
     for number, case in enumerate(cases, 1):
         if case.terrain not in worlds:
             worlds = {case.terrain: World(options.model, options.body, case.terrain, options.seed)}
