@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import compare, peers, plots
+from benchmarks import compare, peers
 from tests.helpers import close
 from torchray.bench.step import Case, Step
 from torchray.bench.world import World
@@ -58,6 +58,7 @@ def sweep(tmp_path_factory):
 
 
 def test_a_sweep_reports_every_case_with_its_hardware(sweep):
+    plots = pytest.importorskip("benchmarks.plots", reason="Matplotlib is not installed")
     report = json.loads((sweep / "a.json").read_bytes())
     assert report["machine"]["versions"]["torch"] == torch.__version__
     assert [(case["sensor"], case["envs"]) for case in report["cases"][::2]] == [
@@ -91,6 +92,7 @@ def test_a_bad_request_is_named(arguments, message, capsys):
 
 @pytest.mark.parametrize("name", ["parkour_depth", "height_scan"])
 def test_the_comparison_checks_raycast_and_the_sensor(name, tmp_path, monkeypatch):
+    plots = pytest.importorskip("benchmarks.plots", reason="Matplotlib is not installed")
     arguments = ["--workloads", name, "--alone", "--envs", "2", "--rounds", "1", "--json", str(tmp_path / "a.json")]
     assert compare.main(arguments) == 0
     assert plots.draw_peers(json.loads((tmp_path / "a.json").read_bytes())["workloads"]).axes[0].get_title() == name
