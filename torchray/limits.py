@@ -32,6 +32,11 @@ def check(subject: str, count: float, unit: str) -> None:
         raise UnsupportedError(f"{subject} has {count:,.0f} {unit}, and the limit is {LIMITS[unit]:,}; use fewer")
 
 
+def check_bytes(subject: str, count: int, most: int) -> None:
+    if count > most:
+        raise UnsupportedError(f"{subject} has {count:,} bytes, and the limit is {most:,}")
+
+
 def elements(value: Any) -> int:
     """Of an array or a tensor, which may be a view that takes no memory yet. A list takes its own, and counts as 1."""
     return int(math.prod(getattr(value, "shape", ())))

@@ -10,10 +10,9 @@ from torchray.backends.host import HostBackend
 from torchray.bench import terrains
 from torchray.checks import Array
 from torchray.demo import robot
-from torchray.demo.world import drawn_groups, set_free, uncastable
+from torchray.demo.world import drawn_groups, robot_spec, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.scene.model_files import is_urdf, load_spec
 from torchray.scene.mujoco_model import compile_model
 
 TERRAINS = {"primitives": terrains.stairs, "mesh": terrains.town, "hfield": terrains.hfield}
@@ -25,9 +24,7 @@ class World:
     """`terrain` is one of TERRAINS, or "own" for the model as it is."""
 
     def __init__(self, file: Path | None, body: str | None, terrain: str, seed: int) -> None:
-        spec = robot.quadruped() if file is None else load_spec(file)
-        if is_urdf(file):
-            set_free(spec)
+        spec = robot_spec(file)
         scene = Scene.from_mujoco(spec)
         if body is None and file is not None:
             names = ", ".join(repr(name) for name in scene.body_names if name)

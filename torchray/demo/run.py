@@ -10,11 +10,10 @@ import torch
 from torchray import nn
 from torchray.demo import robot
 from torchray.demo.picture import picture
-from torchray.demo.world import DRAWN_GROUPS, Simulations, add_terrain, set_free, uncastable
+from torchray.demo.world import DRAWN_GROUPS, Simulations, add_terrain, robot_spec, uncastable
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.runtime.pipeline import Pipeline
 from torchray.scene import Scene
-from torchray.scene.model_files import is_urdf, load_spec
 from torchray.scene.mujoco_model import compile_model
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.lens import Pinhole
@@ -41,9 +40,7 @@ def run(
         raise UnsupportedError("torch finds no CUDA device; use --device cpu")
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
-    spec = robot.quadruped() if model_file is None else load_spec(model_file)
-    if is_urdf(model_file):
-        set_free(spec)
+    spec = robot_spec(model_file)
     add_terrain(spec, rng)
     model = compile_model(spec)
     scene = Scene.from_mujoco(model)

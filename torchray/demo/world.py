@@ -1,6 +1,7 @@
 """A robot in a batch of MuJoCo simulations, on three lanes of terrain: stairs, a height field and a mesh."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -9,9 +10,10 @@ import torch
 from tensordict import TensorDict
 
 from torchray.checks import Array
-from torchray.demo.robot import rounded_box
+from torchray.demo.robot import quadruped, rounded_box
 from torchray.scene import Scene
 from torchray.scene.description import KINDS
+from torchray.scene.model_files import is_urdf, load_spec
 from torchray.scene.mujoco_model import compile_model
 
 GEOM = mujoco.mjtGeom
@@ -42,6 +44,14 @@ def lowest_point(model: Any, data: Any) -> float:
 def state_of(datas: Sequence[Any]) -> TensorDict:
     pos, quat = (np.array([getattr(data, name) for data in datas], np.float32) for name in ("xpos", "xquat"))
     return TensorDict(body_pos=torch.from_numpy(pos), body_quat=torch.from_numpy(quat), batch_size=[len(datas)])
+
+
+def robot_spec(file: Path | None) -> Any:
+    """The user's model, or else the built-in robot. A URDF is a mobile robot."""
+    spec = quadruped() if file is None else load_spec(file)
+    if is_urdf(file):
+        set_free(spec)
+    return spec
 
 
 def set_free(spec: Any) -> None:

@@ -147,11 +147,7 @@ class Form:
                 raise TorchrayError(f"{name} needs a contiguous tensor; got one with strides {result.stride()}")
 
     def check_size(self, given: Arguments) -> None:
-        if 3 * self.shape[0] * self.shape[1] > MAX_ELEMENTS:
-            raise UnsupportedError(
-                f"{self.shape[0]} environments of {self.shape[1]} rays are more than the "
-                f"{MAX_ELEMENTS // 3:,} rays of one call; cast them in batches"
-            )
+        check_call(*self.shape)
         for tensor in (getattr(given, name) for name in _PER_ENVIRONMENT):
             if tensor is not None:
                 span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -160,6 +156,15 @@ class Form:
                         f"an input of shape {list(tensor.shape)} spans more than {MAX_ELEMENTS:,} elements; "
                         "make it contiguous, or cast in batches"
                     )
+
+
+def check_call(envs: int, rays: int) -> None:
+    """Modules call it too, before they allocate state of that size."""
+    if 3 * envs * rays > MAX_ELEMENTS:
+        raise UnsupportedError(
+            f"{envs:,} environments of {rays:,} rays are more than the {MAX_ELEMENTS // 3:,} rays of one call; "
+            "cast them in batches, or with several sensors"
+        )
 
 
 def check_range(min_distance: float, max_distance: float) -> None:

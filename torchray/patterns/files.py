@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchray import checks
-from torchray.errors import TorchrayError, UnsupportedError
+from torchray import checks, limits
+from torchray.errors import TorchrayError
 
 FilePath = str | os.PathLike[str]
 
@@ -18,8 +18,7 @@ def reading(path: FilePath, max_bytes: int) -> Iterator[Path]:
     if not os.path.isfile(file):
         raise TorchrayError(f"there is no file {file!s:.300}")
     try:
-        if file.stat().st_size > max_bytes:
-            raise UnsupportedError(f"it has {file.stat().st_size:,} bytes, and the limit is {max_bytes:,}")
+        limits.check_bytes("it", file.stat().st_size, max_bytes)
         yield file
     except TorchrayError as error:
         raise type(error)(f"{file}: {error}") from None

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from torchray import checks, limits
+from torchray import checks, limits, ops
 from torchray.contract import Capabilities
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
@@ -24,7 +24,6 @@ from torchray.nn.values import Flatten, Normalize
 from torchray.rows import Rows
 from torchray.runtime.on_robot import OnRobot
 from torchray.sensors.camera import DepthCamera
-from torchray.sensors.caster import check_call
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.sensor import TIME_KEYS, Sensor
 
@@ -66,7 +65,7 @@ class Pipeline(KeyedModule):
             if not (isinstance(stage, Stage) and stage._simulated)
         ]
         self.folded_crop = self._fold_crop(chain)
-        check_call(self.num_envs, math.prod(self.sensor.shape))
+        ops.check_call(self.num_envs, math.prod(self.sensor.shape))
         if sensor.clock is not None:
             chain = list(_holding_noise(chain))
         leading = len(list(takewhile(lambda stage: isinstance(stage, Noise) or type(stage) is Hold, chain)))

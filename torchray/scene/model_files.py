@@ -1,6 +1,7 @@
 """MJCF and URDF files as MuJoCo specs."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -11,7 +12,7 @@ from xml.etree import ElementTree
 import mujoco
 
 from torchray import checks, limits
-from torchray.errors import TorchrayError, UnsupportedError
+from torchray.errors import TorchrayError
 
 MAX_BYTES = 2**29
 _OTHER_FORMATS = (".mjz", ".zip", ".usd", ".usda", ".usdc", ".usdz")
@@ -22,8 +23,7 @@ def load_spec(path: str | os.PathLike[str]) -> Any:
     if not os.path.isfile(file):
         hint = "; for XML text pass mujoco.MjSpec.from_string(text)" if "<" in str(path) else ""
         raise TorchrayError(f"there is no model file {str(path)!r:.200}{hint}")
-    if file.stat().st_size > MAX_BYTES:
-        raise UnsupportedError(f"{file} has {file.stat().st_size:,} bytes, and the limit for a model is {MAX_BYTES:,}")
+    limits.check_bytes(str(file), file.stat().st_size, MAX_BYTES)
     if file.suffix.lower() == ".mjb":
         raise TorchrayError(f"{file} is a compiled model; pass mujoco.MjModel.from_binary_path(path)")
     # MuJoCo would allocate them as it reads.
@@ -33,6 +33,9 @@ def load_spec(path: str | os.PathLike[str]) -> Any:
     if any(_is_xacro(element) for element in _elements(file)):
         raise TorchrayError(f"{file} has xacro macros; expand them first, with: xacro IN > OUT.urdf")
     spec = _parse(file)
+    if not spec.geoms:
+        remedy = 'add <mujoco><compiler discardvisual="false"/></mujoco>'
+        warnings.warn(f"{path} has no collision shapes; for its visual ones, {remedy}", stacklevel=4)
     for mesh in spec.meshes:
         mesh.file = _located(mesh.file, file)
     return spec

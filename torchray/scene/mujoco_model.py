@@ -1,7 +1,6 @@
 """Descriptions from MuJoCo, which is imported only when this module is."""
 
 import os
-import warnings
 from typing import Any
 
 import mujoco
@@ -11,11 +10,10 @@ from torchray import limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.scene.description import Attachment, Camera, Description
-from torchray.scene.model_files import is_urdf, load_spec
+from torchray.scene.model_files import load_spec
 from torchray.scene.surfaces import HeightField, Mesh
 
 LAST_GROUP = 5
-NO_SHAPES = """has no collision shapes; for its visual ones, add <mujoco><compiler discardvisual="false"/></mujoco>"""
 URDF_NOTE = (
     "MuJoCo welds a URDF's base to the world and merges its fixed links; "
     "for a mobile robot use Scene.from_mujoco(path, floating_base=True)"
@@ -29,8 +27,6 @@ def compile_model(source: Any, *, keep_links: bool = False) -> Any:
         raise TorchrayError(f"expected an MjModel, an MjSpec or a file's path; got {type(source).__name__}")
     spec = source.copy() if isinstance(source, mujoco.MjSpec) else load_spec(source)
     limits.check("the model", sum(field.nrow * field.ncol for field in spec.hfields), "heights")
-    if is_urdf(source) and not spec.geoms:
-        warnings.warn(f"{source} {NO_SHAPES}", stacklevel=3)
     if keep_links:
         spec.compiler.fusestatic = False
     try:

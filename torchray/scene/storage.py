@@ -48,7 +48,7 @@ def save(path: str | os.PathLike[str], scene: Description, selected: Array, vari
     arrays |= _joined("heights", [field._heights for field in fields], np.float32)
     arrays["extents"] = np.array([field._extent for field in fields], np.float64).reshape(-1, 3)
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    _check_bytes("the scene's names have", arrays["header"].nbytes, MAX_HEADER_BYTES)
+    limits.check_bytes("the scene's list of names", arrays["header"].nbytes, MAX_HEADER_BYTES)
     archives.write(checks.path(path), {"version": VERSION, **arrays}, durable=True)
 
 
@@ -56,7 +56,7 @@ def load(path: str | os.PathLike[str]) -> Parts:
     file = checks.path(path)
     try:
         if os.path.isfile(file):
-            _check_bytes("it has", file.stat().st_size, MAX_BYTES)
+            limits.check_bytes("it", file.stat().st_size, MAX_BYTES)
         return _parts(archives.read(file))
     except TorchrayError as error:
         hint = "; for a model use Scene.from_mujoco" if file.suffix.lower() in (".xml", ".urdf", ".mjcf") else ""
@@ -65,11 +65,6 @@ def load(path: str | os.PathLike[str]) -> Parts:
         raise TorchrayError(f"{file} has no {error}; it is damaged, or not from Scene.save") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise TorchrayError(f"the header of {file} is not as Scene.save writes it ({error!r:.200})") from None
-
-
-def _check_bytes(subject: str, count: int, most: int) -> None:
-    if count > most:
-        raise UnsupportedError(f"{subject} {count:,} bytes, and the limit is {most:,}")
 
 
 def _joined(name: str, tables: Sequence[Array], dtype: Any) -> dict[str, Array]:
@@ -102,7 +97,7 @@ def _parts(arrays: dict[str, Array]) -> Parts:
     version = int(check_table("version", arrays["version"], (), np.integer))
     if checks.whole("version", version, least=1) > VERSION:
         raise UnsupportedError(f"it is in format {version}; upgrade torchray to load it")
-    _check_bytes("its names have", arrays["header"].nbytes, MAX_HEADER_BYTES)
+    limits.check_bytes("its list of names", arrays["header"].nbytes, MAX_HEADER_BYTES)
     header = json.loads(arrays["header"].tobytes())
     replaced = _ids(arrays, "replaced") if "num_envs" in header else []
     meshes, fields = _surfaces(arrays, len(replaced))

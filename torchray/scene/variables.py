@@ -19,7 +19,17 @@ from torchray.scene.surfaces import HeightField
 from torchray_kernels import build, layout
 
 SHAPES = {"size": (3,), "pos": (3,), "quat": (4,), "mesh": (), "visible": ()}
-_ENCODED = "variants surfaces anchors mesh_boxes mesh_roots mesh_turns is_plane is_mesh size_terms".split()  # noqa: SIM905
+_ENCODED = (
+    "variants",
+    "surfaces",
+    "anchors",
+    "mesh_boxes",
+    "mesh_roots",
+    "mesh_turns",
+    "is_plane",
+    "is_mesh",
+    "size_terms",
+)
 
 
 @cache

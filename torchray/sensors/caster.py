@@ -26,15 +26,6 @@ class Held(NamedTuple):
     due: Tensor
 
 
-def check_call(envs: int, rays: int) -> None:
-    """What the op would refuse at the first step, before state of that size is allocated."""
-    if 3 * envs * rays > ops.MAX_ELEMENTS:
-        raise UnsupportedError(
-            f"{envs:,} environments of {rays:,} rays are more than the {ops.MAX_ELEMENTS // 3:,} rays of one call; "
-            "use fewer, or several sensors"
-        )
-
-
 def leave_out(body_pos: Tensor, bodies: frozenset[int]) -> None:
     """Marks poses that lack these bodies, so that a module that needs one refuses them and does not just miss it."""
     vars(body_pos)["_left_out"] = bodies

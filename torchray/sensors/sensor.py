@@ -16,7 +16,7 @@ from torchray.nn.stage import Reading
 from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.sensors.aim import Aim, FixedAim
-from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster, check_call
+from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster
 from torchray.sensors.keyed import Key, KeyedModule, Tensors
 from torchray.sensors.mount import Mount
 from torchray.sensors.randomization import Randomization
@@ -144,7 +144,7 @@ class Sensor(KeyedModule):
         if self.clock is None:
             return
         envs, rays, mounts = self.clock.num_envs, math.prod(self.shape), len(self.rig.static)
-        check_call(envs, rays)
+        ops.check_call(envs, rays)
         for name in self._traced:
             dtype, tail = ops.OUTPUTS[name]
             setattr(self, f"held_{name}", self._own(torch.zeros(envs, rays, *tail, dtype=dtype)))

@@ -11,7 +11,7 @@ from torchray.errors import TorchrayError, UnsupportedError
 from torchray.module import DeviceModule
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
 from torchray.scene import Scene
-from torchray.sensors.caster import Held, SceneCaster, check_call
+from torchray.sensors.caster import Held, SceneCaster
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.rays import Rays
 from torchray_kernels.query import Poses
@@ -39,7 +39,7 @@ class Tracer(DeviceModule):
     ) -> None:
         super().__init__()
         self.num_envs, self.num_rays = limits.environments(num_envs), checks.whole("num_rays", num_rays)
-        check_call(self.num_envs, self.num_rays)
+        ops.check_call(self.num_envs, self.num_rays)
         self.outputs = checks.choices("outputs", outputs, ops.OUTPUTS)
         self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
         if self.caster.native is not None:

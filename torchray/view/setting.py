@@ -1,6 +1,5 @@
 """A user's model, posed, and with a room around it if it is a robot alone."""
 
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +9,11 @@ import numpy as np
 from tensordict import TensorDict
 
 from torchray import checks
-from torchray.demo import robot
-from torchray.demo.world import GEOM, add_geom, drawn_groups, lowest_point, set_free, state_of, uncastable
+from torchray.demo.world import GEOM, add_geom, drawn_groups, lowest_point, robot_spec, state_of, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.scene.model_files import is_urdf, load_spec
-from torchray.scene.mujoco_model import NO_SHAPES, compile_model
+from torchray.scene.model_files import is_urdf
+from torchray.scene.mujoco_model import compile_model
 from torchray.view.recipe import Call
 
 ROOM = "torchray_room"
@@ -37,11 +35,7 @@ class Setting(NamedTuple):
 
 def load(options: Namespace) -> Setting:
     file: Path | None = options.model
-    spec = robot.quadruped() if file is None else load_spec(file)
-    if is_urdf(file):
-        if not spec.geoms:
-            warnings.warn(f"{file} {NO_SHAPES}", stacklevel=1)
-        set_free(spec)
+    spec = robot_spec(file)
     model = compile_model(spec)
     scene, data = Scene.from_mujoco(model), _posed(model, options.keyframe)
     if options.body is options.site is options.camera is None:
