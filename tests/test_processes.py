@@ -57,7 +57,9 @@ def test_the_triton_path_needs_neither_warp_nor_mujoco():
 def test_the_cpu_kernel_is_right_when_built_another_way(option):
     if "haswell" in option and platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("AVX2 needs an x86 processor")
-    names = "geometry_cases precision random_scenes build ops variables multihop ray_order inconsistent_tensors"
+    names = (
+        "geometry_cases precision random_scenes build ops variables multihop ray_order inconsistent_tensors odd_batches"
+    )
     files = [f"tests/test_{name}.py" for name in names.split()]
     chosen = "(warp and not opcheck) or threads or unordered or crowded or (large_scenes and cpu-10)"
     assert " passed" in python("-m", "pytest", "-qx", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout

@@ -88,7 +88,10 @@ def spread(rays: Rays, poses: Poses, envs: int) -> tuple[Rays, Poses]:
     """Views in which every shared axis has its full length."""
 
     def full(part: Any, *items: int) -> Any:
-        return part.expand(envs, *items, *part.shape[1 + len(items) :]) if isinstance(part, Tensor) else part
+        if not isinstance(part, Tensor):
+            return part
+        shape = (envs, *items, *part.shape[1 + len(items) :])
+        return part if part.shape == shape else part.expand(shape)
 
     count, fields = common_size(1, rays.origins, rays.directions), rays._asdict()
     axes = {"frame_pos": (rays.frames,), "frame_quat": (rays.frames,), "active": ()}

@@ -8,7 +8,7 @@ from torchray.module import update_rows
 from torchray.nn.clock import Tick
 from torchray.nn.stage import Hold, Reading, Timed, check_frame, draw_whole, whole_range
 
-# index_select, hidden from Inductor: its CPU code for bools, or into an arena, takes as long as all other stages.
+# index_select, hidden from Inductor: its CPU code for bools takes longer than all the other stages together.
 _library = torch.library.Library("torchray", "FRAGMENT")
 _library.define("_take_rows(Tensor store, Tensor rows) -> Tensor")
 _library.impl("_take_rows", lambda store, rows: store.index_select(0, rows), "CompositeExplicitAutograd")
@@ -52,9 +52,8 @@ class _Ring(Timed):
         """Values and masks [envs, frames, ...]."""
         value, wanted = reading.value, self._remember(reading, tick)
         slots = (self.starts[:, None] + wanted % self._length).flatten()
-        take = torch.ops.torchray._take_rows
-        values = take(self.values, slots) if value.is_cpu else self.values.index_select(0, slots)
-        values, masks = (part.unflatten(0, (-1, self.frames)) for part in (values, take(self.masks, slots)))
+        values = self.values.index_select(0, slots).unflatten(0, (-1, self.frames))
+        masks = torch.ops.torchray._take_rows(self.masks, slots).unflatten(0, (-1, self.frames))
         if value.requires_grad:
             current = (wanted == tick.frame[:, None]) & tick.due[:, None]
             values = torch.where(current.reshape(*current.shape, *[1] * (value.dim() - 1)), value[:, None], values)

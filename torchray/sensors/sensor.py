@@ -210,7 +210,8 @@ class Sensor(KeyedModule):
             valid = valid & (value >= self.blind_distance)
         elif into is not None:
             valid = valid.clone()
-        if aim.rays.fill is None:
+        as_cast = aim.gain is None and aim.offset is None and not self.blind_distance
+        if aim.rays.fill is None and not (as_cast and self.fill == caster.max_distance):
             value = torch.where(valid, measure(value, aim.gain, aim.offset), self.fill)
         elif into is not None:
             value = value.clone()
