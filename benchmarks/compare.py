@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks import casters, options, peers, workloads
-from torchray.bench import timing
+from torchray.commands.bench import timing
 
 TOLERANCE = 1e-3
 REQUIRED_AGREEMENT = 0.9999

@@ -27,7 +27,7 @@ from triton.testing import do_bench
 import torchray
 from benchmarks import casters, options, workloads
 from benchmarks.pipeline import parkour_stages
-from torchray.bench import timing
+from torchray.commands.bench import timing
 from torchray_kernels.triton.plan import DEFAULT, Plan, using
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

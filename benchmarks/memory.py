@@ -9,7 +9,7 @@ import torch
 import torchray
 from benchmarks import casters, options, workloads
 from benchmarks.pipeline import parkour_stages
-from torchray.bench import timing
+from torchray.commands.bench import timing
 
 # The allocator's own drift.
 FLAT_WITHIN = 2 * 2**20

@@ -11,7 +11,7 @@ from mjlab.envs import ManagerBasedRlEnv, mdp
 from mjlab.tasks.registry import load_env_cfg
 
 import torchray
-from torchray.bench.timing import machine, seconds_per_step
+from torchray.commands.bench.timing import machine, seconds_per_step
 from torchray.integrations.mjlab import TorchraySensorCfg, observation, replace_ray_sensors
 
 SCAN = "terrain_scan"

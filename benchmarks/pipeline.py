@@ -12,8 +12,8 @@ import torch
 import torchray
 from benchmarks import casters, options, workloads
 from torchray import nn
-from torchray.bench import timing
-from torchray.demo.robot import rounded_box
+from torchray.commands.bench import timing
+from torchray.commands.demo.robot import rounded_box
 
 PERIOD = 4
 

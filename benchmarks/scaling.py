@@ -18,14 +18,14 @@ import torchray
 from benchmarks import casters, options, workloads
 from benchmarks.memory import resident
 from benchmarks.pipeline import parkour_stages
-from torchray.bench import timing
+from torchray.commands.bench import timing
 
 FIRST_FRAME = """
 import sys, time
 start = time.perf_counter()
 import mujoco, torch, torchray
 from tensordict import TensorDict
-from torchray.demo.robot import quadruped
+from torchray.commands.demo.robot import quadruped
 model = (mujoco.MjSpec.from_file(sys.argv[1]) if sys.argv[1] else quadruped(detail=87)).compile()
 data = mujoco.MjData(model)
 backend = torchray.backends.create("mujoco", data=data)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from torchray import cli
+from torchray.commands import cli
 
 RECORD = Path(__file__).with_name("api.txt")
 # Each public module, and the package that it needs.

@@ -8,9 +8,9 @@ import torch
 
 from benchmarks import compare, peers
 from tests.helpers import close
-from torchray.bench.step import Case, Step
-from torchray.bench.world import World
-from torchray.cli import main
+from torchray.commands.bench.step import Case, Step
+from torchray.commands.bench.world import World
+from torchray.commands.cli import main
 
 CASE = Case("primitives", "camera", envs=4, rays=576, period=1, filter="none", mode="eager", path="zero-copy")
 SEGMENTS = ["pose assembly", "pose upload", "bounds update", "ray generation", "intersection", "stages", "arena write"]

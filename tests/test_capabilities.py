@@ -9,8 +9,9 @@ from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, FLOOR, X, cast, close
 from tests.test_channel import relay_heights
 from tests.test_frames import at_height, pipeline_of
 from tests.test_processes import python
-from torchray import HeightField, Mesh, Scene, UnsupportedError, doctor
-from torchray.cli import main
+from torchray import HeightField, Mesh, Scene, UnsupportedError
+from torchray.commands import doctor
+from torchray.commands.cli import main
 from torchray.contract import CAPABILITIES, Capabilities, Capability, Support
 
 SDF = '<geom name="blob" type="sdf" mesh="m"/>', '<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset>'

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.test_cli import status
-from torchray.demo.picture import READING_HEIGHT, WIDTH
+from torchray.commands.demo.picture import READING_HEIGHT, WIDTH
 
 
 @pytest.mark.parametrize("robot", ["built-in", "g1"])

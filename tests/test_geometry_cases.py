@@ -74,7 +74,7 @@ def test_vertical_rays_do_not_slip_between_abutting_boxes(kernel, start):
 
 
 def test_rays_aimed_at_vertices_and_edges_never_leave_a_closed_mesh(kernel):
-    from torchray.demo.robot import rounded_box
+    from torchray.commands.demo.robot import rounded_box
 
     vertices, faces = rounded_box((1.0, 0.7, 0.4), 6)
     targets = np.concatenate([vertices, vertices[faces[:, :2]].mean(1), vertices[faces[:, 1:]].mean(1)])

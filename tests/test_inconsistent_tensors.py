@@ -6,7 +6,7 @@ import torch
 
 from tests.helpers import data_at, menagerie, rays_from_above, state_from
 from torchray import Mesh, Scene, TorchrayError, UnsupportedError
-from torchray.demo.robot import rounded_box
+from torchray.commands.demo.robot import rounded_box
 from torchray.ops import OUTPUTS
 from torchray_kernels import layout
 

@@ -7,7 +7,7 @@ import pytest
 import torchray
 from tests.conftest import Kernel
 from tests.helpers import cast, close, mj_rays, state_from
-from torchray.demo.robot import rounded_box
+from torchray.commands.demo.robot import rounded_box
 
 KINDS = ("plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "hfield")
 ENVS, RAYS = 2, 1000

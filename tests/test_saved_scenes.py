@@ -220,10 +220,10 @@ def test_a_spoiled_file_is_refused_or_can_be_cast(tmp_path):
     [
         (lambda scene: scene.meshes[0]._faces.fill(8), "vertices must be from 0 to 7"),
         (lambda scene: scene.surface[2]._heights.fill(np.nan), "heights must be finite"),
-        (lambda scene: scene._description.body.fill(2), "body must be from 0 to 1"),
+        (lambda scene: scene.description.body.fill(2), "body must be from 0 to 1"),
         (lambda scene: setattr(scene, "_selected", np.ones(2, bool)), r"selected must be bool_? \[5\]"),
-        (lambda scene: setattr(scene._variables, "quat", torch.ones(2, 1, 4)), "quat must be"),
-        (lambda scene: setattr(scene._variables, "ids", (3, 4, 9)), "not those of their geoms"),
+        (lambda scene: setattr(scene.variables, "quat", torch.ones(2, 1, 4)), "quat must be"),
+        (lambda scene: setattr(scene.variables, "ids", (3, 4, 9)), "not those of their geoms"),
     ],
 )
 def test_an_inconsistent_pickle_is_refused(spoil, message):

@@ -17,7 +17,7 @@ from tests import zoo
 from tests.helpers import about, close, floats, mj_rays, model_of
 from tests.zoo import ELL_FACES, ELL_VERTICES
 from torchray import TorchrayError, UnsupportedError
-from torchray.backends import files
+from torchray.assets import files
 
 APPROXIMATE = ["raycast.native_geometry"]
 # The L-shaped prism with whole sides and caps. The caps start at a corner that does not see all of them.

@@ -13,9 +13,9 @@ from scipy.spatial.transform import Rotation
 import torchray
 from tests.helpers import close, data_at, floats, menagerie, mj_rays, state_from
 from tests.test_cli import status
-from torchray import cli
-from torchray.view import live, recipe, setting
-from torchray.view.triangles import triangles
+from torchray.commands import cli
+from torchray.commands.view import live, recipe, setting
+from torchray.commands.view.triangles import triangles
 from torchray.viz import colours
 from torchray.viz.probe import probe
 

@@ -19,7 +19,7 @@ from torchray.sensors.multihop import MultiHop, MultiReturn
 from torchray.sensors.randomization import Randomization
 from torchray.sensors.raycast import RayCast
 from torchray.sensors.tracer import Tracer
-from torchray.support import capabilities
+from torchray.world.support import capabilities
 
 __all__ = [
     "Arena",

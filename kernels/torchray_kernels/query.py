@@ -39,10 +39,27 @@ class Rays(NamedTuple):
     gain: Tensor | None = None
     offset: Tensor | None = None
     fill: float | None = None
+    # [envs, frames, 10]: a position and a unit quaternion within each frame, then a shift along the world's axes.
+    # The rays are cast from that pose, and `heading` applies to it.
+    mount: Tensor | None = None
+    # [envs, 1, 6]: (zoom, left, up) bend each direction to (x, zoom y + left x, zoom z + up x). Then comes an axis of
+    # unit length. A ray's cosine is that of its bent direction with the axis.
+    lens: Tensor | None = None
+    depth: bool = False  # with a lens, the distance is written times the cosine
+    depth_limits: bool = False  # with a lens, `min_distance` and `max_distance` bound the distance times the cosine
+    # int32 [envs, 1, 2]. After the lens, a ray's origin and its unit direction get Gaussian errors of these deviations:
+    # elements 6 n to 6 n + 5 of `hashing`, for ray n of the environment's frames * rays. A zero direction stays zero.
+    key: Tensor | None = None
+    origin_jitter: float = 0.0
+    direction_jitter: float = 0.0
+    # [envs, 1, 7]: points lie on the rays as given, before lens and jitter, and are then moved by this position and
+    # unit quaternion. A hit's is as far along as the hit; with `depth`, so far that its x is the depth.
+    point_frame: Tensor | None = None
+    planar: bool = False  # points and normals are written as [envs, 3, frames * rays]
 
     @property
     def frames(self) -> int:
-        return common_size(1, self.frame_pos, self.frame_quat)
+        return common_size(1, self.frame_pos, self.frame_quat, self.mount)
 
     @property
     def miss(self) -> float:
@@ -94,7 +111,8 @@ def spread(rays: Rays, poses: Poses, envs: int) -> tuple[Rays, Poses]:
         return part if part.shape == shape else part.expand(shape)
 
     count, fields = common_size(1, rays.origins, rays.directions), rays._asdict()
-    axes = {"frame_pos": (rays.frames,), "frame_quat": (rays.frames,), "active": ()}
+    axes: dict[str, tuple[int, ...]] = dict.fromkeys(("frame_pos", "frame_quat", "mount"), (rays.frames,))
+    axes |= dict.fromkeys(("active", "lens", "key", "point_frame"), ())
     return (
         Rays(*(full(part, *axes.get(name, (count,))) for name, part in fields.items())),
         Poses(full(poses.pos, poses.bodies), full(poses.quat, poses.bodies), full(poses.variants)),

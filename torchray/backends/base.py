@@ -10,7 +10,7 @@ from torch.nn import Module
 from torchray import checks
 from torchray.contract import Capabilities
 from torchray.scene.scene import Scene, require_scene
-from torchray.support import capabilities
+from torchray.world.support import capabilities
 
 
 class Backend(ABC):

@@ -80,7 +80,7 @@ class DrakeBackend(HostBackend):
         return [geom._replace(name=name) for geom, name in zip(geoms, names, strict=True)]
 
     def _check_alike(self, env: int) -> None:
-        scene, contexts = self.scene._description, (self._contexts[0], self._contexts[env])
+        scene, contexts = self.scene.description, (self._contexts[0], self._contexts[env])
         first, other = map(self._plant.EvalSceneGraphInspector, contexts)
 
         def refuse(what: str) -> TorchrayError:
@@ -111,7 +111,7 @@ class DrakeBackend(HostBackend):
                 pose[:3], pose[3:] = placed.translation(), placed.rotation().ToQuaternion().wxyz()
 
     def read_sizes(self, geoms: Array, out: Array) -> None:
-        scene = self.scene._description
+        scene = self.scene.description
         for env, context in enumerate(self._contexts):
             inspector = self._plant.EvalSceneGraphInspector(context)
             for slot, geom in enumerate(geoms):

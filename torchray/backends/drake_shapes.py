@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from torchray.backends import mesh_files
-from torchray.backends.files import reading
+from torchray.assets import mesh_files
+from torchray.assets.files import reading
+from torchray.assets.triangles import Triangles, transformed, triangulate
 from torchray.backends.parts import Shape
-from torchray.backends.triangles import Triangles, transformed, triangulate
 from torchray.errors import TorchrayError
 from torchray.extras import optional
 from torchray.scene import Mesh

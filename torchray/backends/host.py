@@ -27,10 +27,10 @@ class HostBackend(Backend):
 
     def __init__(self, scene: Scene, *, num_envs: int, device: torch.device | str = "cpu") -> None:
         super().__init__(scene, num_envs=num_envs, device=device)
-        follows = scene._variables is not None and type(self).read_sizes is not HostBackend.read_sizes
-        self._variables = scene._variables if follows else None
+        follows = scene.variables is not None and type(self).read_sizes is not HostBackend.read_sizes
+        self._variables = scene.variables if follows else None
         self._sized = np.array(self._variables.geoms if self._variables else (), int)
-        self._moving = frozenset(np.flatnonzero(~scene._description.body_static).tolist())
+        self._moving = frozenset(np.flatnonzero(~scene.description.body_static).tolist())
         self._bodies_of: WeakKeyDictionary[Module, frozenset[int]] = WeakKeyDictionary()
         self._uploads: dict[frozenset[int], _Upload] = {}
 
@@ -74,7 +74,7 @@ class _Upload:
     """The buffers for one set of bodies. Moving bodies outside it read NaN, and static ones their fixed pose."""
 
     def __init__(self, backend: Backend, bodies: list[int], geoms: int) -> None:
-        scene, envs, device = backend.scene._description, backend.num_envs, backend.device
+        scene, envs, device = backend.scene.description, backend.num_envs, backend.device
         self.bodies = np.array(bodies, int)
         self._shapes = (envs, len(bodies), POSE), (envs, geoms, 3)
         self._lengths = [int(np.prod(shape)) for shape in self._shapes]

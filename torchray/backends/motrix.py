@@ -72,15 +72,15 @@ class MotrixBackend(HostBackend):
         return geom._replace(shape=Shape("shape override")) if self._is_reshaped(index) else geom
 
     def _sizes(self, index: int) -> Array:
-        sizes, geom = np.tile(self.scene._description.size[index], (self.num_envs, 1)), self._geoms[index]
+        sizes, geom = np.tile(self.scene.description.size[index], (self.num_envs, 1)), self._geoms[index]
         if self.scene.kind[index] in motrix_shapes.PRIMITIVES.values():
             overridden = geom.get_size_override(self._data).reshape(self.num_envs, -1)
             sizes[:, : overridden.shape[1]] = overridden
         return sizes
 
     def _check_sizes(self) -> None:
-        scene = self.scene._description
-        for index in np.setdiff1d(np.flatnonzero(self.scene._selected), self._sized).tolist():
+        scene = self.scene.description
+        for index in np.setdiff1d(np.flatnonzero(self.scene.selection), self._sized).tolist():
             if (self._sizes(index) != scene.size[index]).any():
                 raise TorchrayError(f"geom {scene.label(index)} has a size override; name it in variable_geoms")
 
@@ -94,7 +94,7 @@ class MotrixBackend(HostBackend):
         for slot, index in enumerate(geoms.tolist()):
             if self._is_reshaped(index):
                 raise UnsupportedError(
-                    f"geom {self.scene._description.label(index)} has a shape override, and only sizes are followed; "
+                    f"geom {self.scene.description.label(index)} has a shape override, and only sizes are followed; "
                     "take it out of variable_geoms, and exclude it from the scene"
                 )
             out[:, slot] = self._sizes(index)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from torchray import rotations
-from torchray.backends import mesh_files
+from torchray.assets import mesh_files
+from torchray.assets.triangles import Triangles, joined, transformed, triangulate
 from torchray.backends.parts import FROM_XYZW, Body, Geom, Shape
-from torchray.backends.triangles import Triangles, joined, transformed, triangulate
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.extras import optional

@@ -73,7 +73,7 @@ class MujocoWarpBackend(WarpSimulation):
     ) -> None:
         self._declared = variable_geoms
         super().__init__(mj_model=mj_model, model=model, data=data, kinematics=kinematics)
-        variables = self.scene._variables
+        variables = self.scene.variables
         followed = () if variables is None else variables.geoms
         self._check_shared(list(followed))
         with torch.inference_mode(False):
@@ -89,7 +89,7 @@ class MujocoWarpBackend(WarpSimulation):
 
     def _check_shared(self, followed: list[int]) -> None:
         """All that is not followed must be as in `mj_model`."""
-        scene = self.scene._description
+        scene = self.scene.description
         checked = [(field, followed) for field in _FIELDS.values()]
         checked += [(field, np.flatnonzero(~scene.body_static).tolist()) for field in ("body_pos", "body_quat")]
         for field, free in checked:
@@ -109,7 +109,7 @@ class MujocoWarpBackend(WarpSimulation):
                 )
 
     def poses(self, *modules: Module) -> TensorDict:
-        state, variables = super().poses(), self.scene._variables
+        state, variables = super().poses(), self.scene.variables
         if variables is not None:
             # Frameworks reallocate these arrays to give them a row per world.
             arrays = {name: self._view(getattr(self._model, field)) for name, field in _FIELDS.items()}

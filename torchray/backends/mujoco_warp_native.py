@@ -40,7 +40,7 @@ class NativeBackend(WarpSimulation):
 
     def _describe(self) -> Scene:
         scene = Scene.from_mujoco(self._mj_model)
-        return Scene(Encoding(dataclasses.replace(scene._description, native=_Engine(self))), scene._selected)
+        return Scene(Encoding(dataclasses.replace(scene.description, native=_Engine(self))), scene.selection)
 
 
 class _Engine:

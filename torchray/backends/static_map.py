@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchray import checks, rotations
-from torchray.backends import height_files, mesh_files
-from torchray.backends.files import reading
+from torchray.assets import height_files, mesh_files
+from torchray.assets.files import reading
 from torchray.backends.tensors import TensorBackend, row_names
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError

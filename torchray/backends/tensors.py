@@ -38,7 +38,7 @@ class TensorBackend(Backend):
         quat_order: str,
         origins: Any = None,
     ) -> None:
-        description = require_scene(scene)._description
+        description = require_scene(scene).description
         columns = _COLUMNS[checks.choice("quat_order", quat_order, _COLUMNS)]
         names = row_names(bodies)
         self._source, self._bodies = source, len(names)

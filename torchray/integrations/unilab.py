@@ -60,7 +60,7 @@ class Observation(ManagerTermBase):
     def _find_bodies(self, entities: Any, device: torch.device) -> list[tuple[str, tuple[str, ...], Tensor]]:
         """Each entity's name, its bodies' names, and their ids in the scene."""
         names, sensor = self.scene.body_names, self.pipeline.sensor
-        static = np.flatnonzero(self.scene._description.body_static).tolist()
+        static = np.flatnonzero(self.scene.description.body_static).tolist()
         wanted, sources = sensor.caster.bodies_read.difference(static), []
         for entity_name, entity in entities.items():
             bodies = _declared(entity, "body_names")
@@ -80,7 +80,7 @@ class Observation(ManagerTermBase):
         self._follow_geometry()
 
     def _follow_geometry(self) -> None:
-        if self.scene._variables is not None:
+        if self.scene.variables is not None:
             state = self._env.backend.get_ray_geometry_state()
             follow_state(self.scene, self._collision, state, np.arange(self.num_envs))
 

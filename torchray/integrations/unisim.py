@@ -124,7 +124,7 @@ class _Caster(ray_query.RayCaster):
         return self._scene
 
     def update_pose(self, body_pos: Any, body_quat: Any, env_ids: Any = None) -> None:
-        scene, rows = self._ready()._description, self._resolve_selected_rows(env_ids)
+        scene, rows = self._ready().description, self._resolve_selected_rows(env_ids)
         shape = len(rows), len(scene.body_names)
         poses = np.concatenate(
             [
@@ -180,10 +180,10 @@ class _Caster(ray_query.RayCaster):
     def _with_variables(self) -> Scene:
         """Geoms are shared by all environments until the first geometry update."""
         scene = self._ready()
-        if scene._variables is None:
+        if scene.variables is None:
             geoms = range(len(scene.geom_names)) if self._variable is None else self._variable
             scene = self._scene = scene.with_variables(num_envs=self._envs, geoms=geoms)
-            variables: Any = scene._variables
+            variables: Any = scene.variables
             self._followed = self._upload(np.array(variables.to(self._device).geoms, np.int64))
             self._geometry.cache_clear()
         return scene

@@ -42,7 +42,7 @@ def scene_from_collision(collision: Any, static_bodies: Names | None = None, sit
         geom_names=collision.geom_names,
         body_parent=np.zeros(len(names), int) if parents is None else parents.clip(min=0),
         meshes=meshes,
-    )._description
+    ).description
     # UniSim's first body need not be the world, and may move.
     described = replace(
         described,
@@ -63,7 +63,7 @@ def _group(tags: Iterable[str]) -> int:
 
 def follow_state(scene: Scene, collision: Any, state: Any, rows: Array) -> None:
     """Write these rows of a `RayGeometryState`, which has every environment, into the scene's variable geoms."""
-    variables: Any = scene._variables
+    variables: Any = scene.variables
     if tuple(state.geom_names) != scene.geom_names or state.num_envs != variables.num_envs:
         raise TorchrayError(
             f"the geometry must have {variables.num_envs} rows and the scene's geoms, {scene.geom_names!r:.200}; "
@@ -101,5 +101,5 @@ def _mesh_ids(scene: Scene, collision: Any) -> Array:
 
 def follow(scene: Scene, values: dict[str, torch.Tensor]) -> None:
     """Values [envs, variable geoms, ...]. In UniSim a plane's size means nothing."""
-    variables: Any = scene._variables
+    variables: Any = scene.variables
     variables.follow(values | {"size": torch.where(variables.is_plane[:, None], variables.size, values["size"])})

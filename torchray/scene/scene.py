@@ -32,10 +32,10 @@ class Scene:
     Geom ids index the per-geom properties, and body ids the body axis of poses. Selecting keeps both.
     """
 
-    __slots__ = ("_encoding", "_selected", "_variables")
+    __slots__ = ("_encoding", "selection", "variables")
 
     def __init__(self, encoding: Encoding, selected: Array, variables: Variables | None = None) -> None:
-        self._encoding, self._selected, self._variables = encoding, selected, variables
+        self._encoding, self.selection, self.variables = encoding, selected, variables
 
     @classmethod
     def from_mujoco(cls, model: Any, *, floating_base: bool = False) -> "Scene":
@@ -86,7 +86,7 @@ class Scene:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the scene, with its selection and variables, as an .npz file. A failure leaves an old file as it is."""
-        storage.save(path, self._description, self._selected, self._variables)
+        storage.save(path, self.description, self.selection, self.variables)
 
     def select(
         self,
@@ -103,7 +103,7 @@ class Scene:
 
         Geoms and bodies are given by name, regular expression or id. A subtree is a body and its descendants.
         """
-        scene = self._description
+        scene = self.description
 
         def named(geoms: Names | None, bodies: Names | None, subtrees: Names | None) -> Array:
             geom, body, root = (
@@ -117,27 +117,27 @@ class Scene:
             mask: Array = geom | (body | with_descendants(root, scene.body_parent))[scene.body]
             return mask
 
-        selected = self._selected & ~named(exclude_geoms, exclude_bodies, exclude_subtrees)
+        selected = self.selection & ~named(exclude_geoms, exclude_bodies, exclude_subtrees)
         if groups is not None:
             selected &= in_groups(groups, scene.group)
         if any(wanted is not None for wanted in (geoms, bodies, subtrees)):
             selected &= named(geoms, bodies, subtrees)
-        return Scene(self._encoding, selected, self._variables)
+        return Scene(self._encoding, selected, self.variables)
 
     def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = ()) -> "Scene":
         """A scene in which `geoms` can differ between environments, and the height fields in `heights` be replaced.
 
         Its selections, and all their sensors, share those values.
         """
-        if self._description.native is not None:
+        if self.description.native is not None:
             raise UnsupportedError("a native scene shows its simulator's model; change that model instead")
-        if self._variables is not None:
+        if self.variables is not None:
             raise TorchrayError("this scene already has variables; declare them all in one call")
         declared = (matching("geom", names, self.geom_names).nonzero()[0].tolist() for names in (geoms, heights))
         return Scene(
             self._encoding,
-            self._selected,
-            Variables(self._encoding, self._selected, limits.environments(num_envs), *declared),
+            self.selection,
+            Variables(self._encoding, self.selection, limits.environments(num_envs), *declared),
         )
 
     def set_geom(
@@ -159,7 +159,7 @@ class Scene:
         variables, index = self._declared(geom, "geoms")
         if not variables.selected[index]:
             raise UnsupportedError(
-                f"no ray can hit geom {self._description.label(index)}: its alpha is 0, or it was not selected when "
+                f"no ray can hit geom {self.description.label(index)}: its alpha is 0, or it was not selected when "
                 "the variables were declared. To hide a geom for a time, use set_geom(visible=False)"
             )
         variables.set_geom(index, rows, {name: value for name, value in values.items() if value is not None})
@@ -170,87 +170,87 @@ class Scene:
         variables.set_heights(index, heights)
 
     def _declared(self, geom: str | int, role: str) -> tuple[Variables, int]:
-        index, variables = _id_of("geom", geom, self.geom_names), self._variables
+        index, variables = _id_of("geom", geom, self.geom_names), self.variables
         if variables is None or index not in (variables.geoms if role == "geoms" else variables.fields):
             raise UnsupportedError(
-                f"geom {self._description.label(index)} cannot change: declare it with "
+                f"geom {self.description.label(index)} cannot change: declare it with "
                 f"scene.with_variables({role}=[{geom!r}], ...), and build the sensors on the scene that returns"
             )
         return variables, index
 
     def geometry(self, device: torch.device | str = "cpu") -> Geometry:
         """The four tensors that `torch.ops.torchray` takes. They are shared, so do not change them."""
-        variable, surfaces = ((), None) if self._variables is None else (self._variables.ids, self._variables.surfaces)
-        return self._encoding.geometry(self._selected, torch.empty(0, device=device).device, variable, surfaces)
+        variable, surfaces = ((), None) if self.variables is None else (self.variables.ids, self.variables.surfaces)
+        return self._encoding.geometry(self.selection, torch.empty(0, device=device).device, variable, surfaces)
 
     def body_id(self, body: str | int) -> int:
         try:
             return _id_of("body", body, self.body_names)
         except TorchrayError as error:
-            scene = self._description
+            scene = self.description
             named = (kind for kind, names in (("site", scene.sites), ("camera", scene.cameras)) if body in names)
             hint = next((f"It is a {kind}: use Mount.from_{kind}" for kind in named), scene.note)
             raise TorchrayError(f"{error}. {hint}" if hint else str(error)) from None
 
     @property
-    def _description(self) -> Description:
+    def description(self) -> Description:
         return self._encoding.description
 
     @property
     def geom_names(self) -> tuple[str, ...]:
-        return self._description.geom_names
+        return self.description.geom_names
 
     @property
     def body_names(self) -> tuple[str, ...]:
-        return self._description.body_names
+        return self.description.body_names
 
     @property
     def kind(self) -> tuple[str, ...]:
-        return self._description.kind
+        return self.description.kind
 
     @property
     def surface(self) -> tuple[Mesh | HeightField | None, ...]:
-        return self._description.surface
+        return self.description.surface
 
     @property
     def meshes(self) -> tuple[Mesh, ...]:
-        return self._description.meshes
+        return self.description.meshes
 
     @property
     def variants(self) -> Tensor | None:
         """The ops' argument of that name."""
-        return None if self._variables is None else self._variables.variants
+        return None if self.variables is None else self.variables.variants
 
     @property
     def size(self) -> Tensor:
-        return read_only(self._description.size)
+        return read_only(self.description.size)
 
     @property
     def pos(self) -> Tensor:
-        return read_only(self._description.pos)
+        return read_only(self.description.pos)
 
     @property
     def quat(self) -> Tensor:
-        return read_only(self._description.quat)
+        return read_only(self.description.quat)
 
     @property
     def body(self) -> Tensor:
-        return read_only(self._description.body.astype(np.int64))
+        return read_only(self.description.body.astype(np.int64))
 
     @property
     def group(self) -> Tensor:
-        return read_only(self._description.group.astype(np.int64))
+        return read_only(self.description.group.astype(np.int64))
 
     @property
     def static(self) -> Tensor:
-        return read_only(self._description.body_static[self._description.body])
+        return read_only(self.description.body_static[self.description.body])
 
     @property
     def selected(self) -> Tensor:
-        return read_only(self._selected)
+        return read_only(self.selection)
 
     def __repr__(self) -> str:
-        return f"Scene({self._selected.sum()} of {len(self._selected)} geoms, {len(self.body_names)} bodies)"
+        return f"Scene({self.selection.sum()} of {len(self.selection)} geoms, {len(self.body_names)} bodies)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Scene":
         return self
@@ -259,16 +259,16 @@ class Scene:
         return {
             "version": PICKLE_VERSION,
             "encoding": self._encoding,
-            "selected": self._selected,
-            "variables": self._variables,
+            "selected": self.selection,
+            "variables": self.variables,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
             raise UnsupportedError(f"this scene was pickled in format {state['version']}; upgrade torchray to load it")
-        self._encoding, self._selected, self._variables = state["encoding"], state["selected"], state["variables"]
-        check_table("selected", self._selected, (len(self.kind),), np.bool_)
-        if self._variables is not None and self._variables.encoding is not self._encoding:
+        self._encoding, self.selection, self.variables = state["encoding"], state["selected"], state["variables"]
+        check_table("selected", self.selection, (len(self.kind),), np.bool_)
+        if self.variables is not None and self.variables.encoding is not self._encoding:
             raise TorchrayError("the scene's variables belong to another scene")
 
 

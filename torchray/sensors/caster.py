@@ -15,7 +15,7 @@ from torchray.scene.scene import Scene, require_scene
 from torchray.sensors import gradients
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.rays import Rays
-from torchray.support import capabilities
+from torchray.world.support import capabilities
 from torchray_kernels.query import Geometry, Poses
 
 POSE_KEYS = ("body_pos", "body_quat")
@@ -60,15 +60,15 @@ class SceneCaster(DeviceModule):
         ops.check_range(self.min_distance, self.max_distance)
         self.cull_backfaces = bool(cull_backfaces)
         self.kernel = checks.choice("kernel", kernel, ops.KERNELS)
-        description, self.variables = scene._description, scene._variables
+        description, self.variables = scene.description, scene.variables
         self.num_bodies = len(scene.body_names)
         self.body_moves = self._own(torch.from_numpy(~description.body_static))
         moves, kinds = (
-            ~description.body_static[description.body][scene._selected],
-            set(compress(scene.kind, scene._selected)),
+            ~description.body_static[description.body][scene.selection],
+            set(compress(scene.kind, scene.selection)),
         )
         self.needs_poses = bool(moves.any())
-        self.bodies_read = frozenset(description.body[scene._selected][moves].tolist())
+        self.bodies_read = frozenset(description.body[scene.selection][moves].tolist())
         self.allowed = allowed_approximations(allow_approximate)
         self.required: tuple[str, ...] = ()
         used = {
@@ -83,8 +83,8 @@ class SceneCaster(DeviceModule):
         self._bind()
 
     def _bind(self) -> None:
-        native = self.scene._description.native
-        self.native = None if native is None else native.caster(self.scene._selected)
+        native = self.scene.description.native
+        self.native = None if native is None else native.caster(self.scene.selection)
         self.geometry = tuple(self.scene.geometry(self.device)) if native is None else ()
         if native is None and self.device.type != "meta":
             # Now, so that no step has to read them.
@@ -107,7 +107,7 @@ class SceneCaster(DeviceModule):
 
     def require(self, *uses: str, envs: int | None = None) -> None:
         """Refuse now what a module would use and cannot have. Outputs that need no capability may be among `uses`."""
-        if "face_id" in uses and self.scene._description.native is not None:
+        if "face_id" in uses and self.scene.description.native is not None:
             raise UnsupportedError(f"{self.capabilities.backend} gives no face_id; leave it out")
         names = (f"raycast.{'geom_id' if use == 'face_id' else use}" for use in uses)
         self.required += tuple(name for name in names if name in CAPABILITIES)

@@ -68,9 +68,9 @@ class Mount(DeviceModule):
             return Attachment(scene.body_id(self.body), (0.0, 0.0, 0.0), CONVENTIONS["world"])
         name = str(self.body)
         if self.kind == "site":
-            if name not in scene._description.sites:
-                raise checks.unknown_name("site", name, scene._description.sites)
-            return scene._description.sites[name]
+            if name not in scene.description.sites:
+                raise checks.unknown_name("site", name, scene.description.sites)
+            return scene.description.sites[name]
         camera = find_camera(scene, name)
         if camera.mode != "fixed":
             raise UnsupportedError(f"camera {name!r} has mode {camera.mode!r}; a mount needs one of mode 'fixed'")
@@ -86,6 +86,6 @@ class Mount(DeviceModule):
 
 
 def find_camera(scene: Scene, name: str) -> Camera:
-    if name not in scene._description.cameras:
-        raise checks.unknown_name("camera", name, scene._description.cameras)
-    return scene._description.cameras[name]
+    if name not in scene.description.cameras:
+        raise checks.unknown_name("camera", name, scene.description.cameras)
+    return scene.description.cameras[name]

@@ -55,8 +55,8 @@ class MultiHop(RayCast):
         if not callable(accept):
             raise TorchrayError(f"accept must be a function from a dict of results to a bool tensor; got {accept!r}")
         if reads is None:
-            ids = ("geom_id", "body_id") if scene._description.native else ("geom_id", "body_id", "face_id")
-            reads = ("distance", "hit", "point", "normal", *(() if scene._description.proxy else ids))
+            ids = ("geom_id", "body_id") if scene.description.native else ("geom_id", "body_id", "face_id")
+            reads = ("distance", "hit", "point", "normal", *(() if scene.description.proxy else ids))
         self.accept, self.hops = accept, limits.passes("hops", hops)
         self._shown = tuple(
             dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])

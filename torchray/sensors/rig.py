@@ -25,7 +25,7 @@ class Rig(DeviceModule):
         super().__init__()
         if not mounts or not all(isinstance(mount, Mount) for mount in mounts):
             raise TorchrayError(f"expected a Mount, such as Mount('torso', pos=(0.1, 0, 0)); got {list(mounts)!r:.200}")
-        description, attachments = scene._description, [mount._attachment(scene) for mount in mounts]
+        description, attachments = scene.description, [mount._attachment(scene) for mount in mounts]
         bodies = np.array([attachment.body for attachment in attachments])
         self.static = tuple(description.body_static[bodies].tolist())
         if description.note and any(self.static):

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from torchray.checks import Array
-from torchray.demo.robot import quadruped, rounded_box
+from torchray.commands.demo.robot import quadruped, rounded_box
 from torchray.scene import Scene
 from torchray.scene.description import KINDS
 from torchray.scene.model_files import is_urdf, load_spec

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchray import nn, patterns
-from torchray.bench.world import StoredPoses, World
+from torchray.commands.bench.world import StoredPoses, World
 from torchray.errors import UnsupportedError
 from torchray.runtime.arena import Arena
 from torchray.runtime.graphs import capture
@@ -57,7 +57,7 @@ class _HoppingCaster(SceneCaster):
         scene, limits = plain.scene, {"min_distance": plain.min_distance, "max_distance": plain.max_distance}
         super().__init__(scene, plain.min_distance, plain.max_distance, False, plain.kernel, ())
         self.bodies_read = plain.bodies_read
-        ours = with_descendants(np.arange(self.num_bodies) == robot, scene._description.body_parent)
+        ours = with_descendants(np.arange(self.num_bodies) == robot, scene.description.body_parent)
         self.is_other = self._own(torch.from_numpy(~ours))
         self.hops = MultiHop(scene, self._accept, hops=HOPS, reads=["body_id"], **limits)  # type: ignore[arg-type]
 

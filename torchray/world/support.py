@@ -36,7 +36,7 @@ def capabilities(scene: Scene, *, device: torch.device | str = "cpu", kernel: st
         else (UNSUPPORTED, "it needs a CUDA device on Linux; on the CPU, frames go through shared memory"),
         **_of_scene(require_scene(scene)),
     }
-    native = scene._description.native
+    native = scene.description.native
     if native is not None:
         backend = native.name
         refused = {name: entries[name] for name in ["native_geometry"] if entries[name][0] is UNSUPPORTED}
@@ -46,7 +46,7 @@ def capabilities(scene: Scene, *, device: torch.device | str = "cpu", kernel: st
 
 
 def _of_scene(scene: Scene) -> dict[str, tuple[Support, str]]:
-    description, variables = scene._description, scene._variables
+    description, variables = scene.description, scene.variables
     entries = {
         "native_geometry": (EXACT, "rays meet the scene's own shapes"),
         "normal": (EXACT, "that of the surface hit"),
@@ -60,7 +60,7 @@ def _of_scene(scene: Scene) -> dict[str, tuple[Support, str]]:
             ("native_geometry", "normal"), (APPROXIMATE, "the scene is a proxy of the simulator's")
         )
         entries |= dict.fromkeys(("geom_id", "body_id"), (UNSUPPORTED, "a proxy's ids are not the simulator's"))
-    for geom in scene._selected.nonzero()[0].tolist():
+    for geom in scene.selection.nonzero()[0].tolist():
         if description.kind[geom] not in KINDS:
             entries["native_geometry"] = UNSUPPORTED, description.refusal(geom)
             break

@@ -9,12 +9,12 @@ import numpy as np
 from tensordict import TensorDict
 
 from torchray import checks
-from torchray.demo.world import GEOM, add_geom, drawn_groups, lowest_point, robot_spec, state_of, uncastable
+from torchray.commands.demo.world import GEOM, add_geom, drawn_groups, lowest_point, robot_spec, state_of, uncastable
+from torchray.commands.view.recipe import Call
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.scene.model_files import is_urdf
 from torchray.scene.mujoco_model import compile_model
-from torchray.view.recipe import Call
 
 ROOM = "torchray_room"
 IN_SIMULATION = "this file alone; in a simulation, use backend.scene and call sensor(backend.poses())"
@@ -68,7 +68,7 @@ def _name_or_id(geom: str) -> str | int:
 
 def _preamble(file: Path | None) -> str:
     if file is None:
-        imports = "import torchray\nfrom torchray.demo.robot import quadruped"
+        imports = "import torchray\nfrom torchray.commands.demo.robot import quadruped"
         return f"{imports}\n\nscene = torchray.Scene.from_mujoco(quadruped())"
     loader = Call("torchray.Scene.from_mujoco", str(file), floating_base=is_urdf(file) or None)
     return f"import torchray\n\nscene = {loader!r}  # {IN_SIMULATION}"

@@ -11,7 +11,7 @@ from torchray import ops
 from torchray.errors import TorchrayError
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.sensors.raycast import RayCast
-from torchray.support import capabilities
+from torchray.world.support import capabilities
 
 PACKAGES = ("torchray-sim", "torch", "tensordict", "numpy", "warp-lang", "triton", "mujoco")
 ENVS, RAYS = 4, 5000

@@ -7,10 +7,10 @@ import mujoco
 import numpy as np
 
 from torchray.backends.host import HostBackend
-from torchray.bench import terrains
 from torchray.checks import Array
-from torchray.demo import robot
-from torchray.demo.world import drawn_groups, robot_spec, uncastable
+from torchray.commands.bench import terrains
+from torchray.commands.demo import robot
+from torchray.commands.demo.world import drawn_groups, robot_spec, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.scene.mujoco_model import compile_model

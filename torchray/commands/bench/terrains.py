@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from torchray.checks import Array
-from torchray.demo.world import GEOM, add_geom
+from torchray.commands.demo.world import GEOM, add_geom
 
 Height = Callable[[Array, Array], Array]
 # A robot within this of the centre has terrain all around it.

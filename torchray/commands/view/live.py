@@ -12,12 +12,12 @@ import torch
 
 from torchray import rotations
 from torchray.checks import Array
+from torchray.commands.view import recipe
+from torchray.commands.view.recipe import Call, Recipe
+from torchray.commands.view.setting import Setting
+from torchray.commands.view.triangles import triangles
 from torchray.errors import TorchrayError
 from torchray.extras import optional
-from torchray.view import recipe
-from torchray.view.recipe import Call, Recipe
-from torchray.view.setting import Setting
-from torchray.view.triangles import triangles
 from torchray.viz import colours, render
 from torchray.viz.mount_check import faults, summary
 from torchray.viz.probe import Probe, probe

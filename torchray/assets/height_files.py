@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from torchray import checks
-from torchray.backends.files import check_limit
+from torchray.assets.files import check_limit
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 

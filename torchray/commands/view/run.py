@@ -5,8 +5,8 @@ from argparse import Namespace
 
 import torch
 
+from torchray.commands.view import recipe, setting
 from torchray.extras import optional
-from torchray.view import recipe, setting
 from torchray.viz import save_ply
 from torchray.viz.mount_check import faults, summary
 from torchray.viz.probe import probe
@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
     for fault in faults(seen):
         print(f"torchray: warning: {fault}", file=sys.stderr)
     if options.serve:
-        from torchray.view.live import serve
+        from torchray.commands.view.live import serve
 
         calls = serve(posed, calls, options.port)
     print(recipe.source(calls, posed.preamble))

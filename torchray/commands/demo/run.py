@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from torchray import nn
-from torchray.demo import robot
-from torchray.demo.picture import picture
-from torchray.demo.world import DRAWN_GROUPS, Simulations, add_terrain, robot_spec, uncastable
+from torchray.commands.demo import robot
+from torchray.commands.demo.picture import picture
+from torchray.commands.demo.world import DRAWN_GROUPS, Simulations, add_terrain, robot_spec, uncastable
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.runtime.pipeline import Pipeline
 from torchray.scene import Scene

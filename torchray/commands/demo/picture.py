@@ -3,7 +3,7 @@
 from PIL import Image
 from tensordict import TensorDictBase
 
-from torchray.demo.world import LANES
+from torchray.commands.demo.world import LANES
 from torchray.runtime.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.viz import colours, render

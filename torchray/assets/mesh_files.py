@@ -13,8 +13,8 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from torchray import checks
-from torchray.backends.files import check_file, check_limit, reading
-from torchray.backends.triangles import Triangles, joined, transformed, triangulate
+from torchray.assets.files import check_file, check_limit, reading
+from torchray.assets.triangles import Triangles, joined, transformed, triangulate
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 

@@ -65,7 +65,7 @@ def _declare_demo(commands: Any) -> None:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    from torchray.demo.run import run
+    from torchray.commands.demo.run import run
 
     run(**vars(options))
     return 0
@@ -126,7 +126,7 @@ def _declare_rays(view: argparse.ArgumentParser) -> None:
 
 
 def _view(options: argparse.Namespace) -> int:
-    from torchray.view.run import run
+    from torchray.commands.view.run import run
 
     run(options)
     return 0
@@ -161,7 +161,7 @@ def _declare_bench(commands: Any) -> None:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from torchray.bench.run import run
+    from torchray.commands.bench.run import run
 
     run(options)
     return 0
@@ -173,7 +173,7 @@ def _declare_doctor(commands: Any) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from torchray import doctor
+    from torchray.commands import doctor
 
     return 0 if doctor.run() else 1
 

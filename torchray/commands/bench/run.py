@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import profiler
 
-from torchray.bench import timing
-from torchray.bench.step import Case, Run, Step
-from torchray.bench.world import World
+from torchray.commands.bench import timing
+from torchray.commands.bench.step import Case, Run, Step
+from torchray.commands.bench.world import World
 from torchray.errors import UnsupportedError
 
 USUAL_RAYS = {"camera": 2304, "lidar": 8192, "scan": 187}

@@ -1,0 +1,1 @@
+"""Readers of geometry files, one for each kind of format."""

@@ -1,0 +1,1 @@
+"""The `torchray` command and its subcommands."""

@@ -1,0 +1,1 @@
+"""A scene on a device, and casting into it."""
