@@ -1,12 +1,13 @@
 """Ray casting for robot learning, as torch ops and modules."""
 
-from torchray import backends, contract, nn, patterns
+from torchray import backends, contract, migrations, nn, patterns  # noqa: F401
 from torchray.errors import FrameError, PeerError, TorchrayError, UnsupportedError
+from torchray.pipeline.config import from_config
 from torchray.runtime.arena import Arena
 from torchray.runtime.channel import frame_channel
 from torchray.runtime.graphs import capture
 from torchray.runtime.hooks import Event, Hooks
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.runtime.recorder import Recorder
 from torchray.runtime.ring import FrameRing
 from torchray.scene import HeightField, Mesh, Scene
@@ -50,6 +51,7 @@ __all__ = [
     "capture",
     "contract",
     "frame_channel",
+    "from_config",
     "nn",
     "patterns",
 ]

@@ -15,3 +15,7 @@ class FrameError(TorchrayError):
 
 class PeerError(FrameError):
     """The process at the other end of a channel is gone, or does not answer in time."""
+
+
+class MountWarning(UserWarning):
+    """A sensor seems to be misplaced."""

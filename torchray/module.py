@@ -1,19 +1,34 @@
-"""The base of torchray's modules."""
+"""The base of torchray's modules, and the memory that they use."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+# From this size on, glibc maps every allocation afresh, and the first write to each 4 KiB page traps.
+FRESHLY_MAPPED = 2**25
 
 
 def pin_address(tensor: Tensor) -> Tensor:
     """Tells CUDA graphs that this tensor stays where it is, so they neither copy it nor refuse to update it."""
     if tensor.device.type != "cpu" and not torch.compiler.is_compiling():
-        from torch._dynamo import mark_static_address
+        from torch._dynamo import mark_static_address  # noqa: PLC2701
 
         mark_static_address(tensor, guard=False)
     return tensor
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, for the inside of ops. NumPy asks for huge pages, which are first written six times as fast."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < FRESHLY_MAPPED:
+        return torch.empty(shape, dtype=dtype, device=device)
+    storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
 
 
 class DeviceModule(torch.nn.Module):
@@ -26,31 +41,40 @@ class DeviceModule(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self._anchor = torch.empty(0)
+        self.held: tuple[str, ...] = ()
 
     @property
     def device(self) -> torch.device:
         return self._anchor.device
 
-    def _own(self, tensor: Tensor) -> Tensor:
+    def own(self, tensor: Tensor) -> Tensor:
         """A copy here that can be updated in place: learners collect in `inference_mode` and reset outside it."""
         with torch.inference_mode(False):
             return pin_address(tensor.to(self.device, copy=True, memory_format=torch.contiguous_format))
 
+    def hold(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32, fill: float = 0) -> Tensor:
+        """A new attribute that steps change. A pickle stores these, and makes all else again from the settings."""
+        with torch.inference_mode(False):
+            tensor = pin_address(torch.full(tuple(shape), fill, dtype=dtype, device=self.device))
+        vars(self)[name], self.held = tensor, tuple(dict.fromkeys([*self.held, name]))
+        return tensor
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self._anchor).device
         with torch.inference_mode(False):
-            vars(self).update({name: pin_address(value.to(device)) for name, value in self._tensors().items()})
+            vars(self).update({name: pin_address(value.to(device)) for name, value in tensors_of(self).items()})
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for name, value in self._tensors().items():
-            if value.is_inference():
-                setattr(self, name, self._own(value))
+        for name, value in tensors_of(self).items():
+            vars(self)[name] = self.own(value) if value.is_inference() else pin_address(value)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+def tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Its attributes that are neither parameters nor buffers."""
+    return {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
 
 
 def by_row(rows: Tensor, like: Tensor) -> Tensor:
@@ -58,8 +82,8 @@ def by_row(rows: Tensor, like: Tensor) -> Tensor:
     return rows.reshape(rows.shape[0], *[1] * (like.dim() - 1))
 
 
-def update_rows(held: Tensor, rows: Tensor, fresh: Tensor) -> Tensor:
-    """Take `fresh` into the masked rows of `held`. The result is a tensor of its own, with those rows' gradients."""
-    merged = torch.where(by_row(rows, held), fresh, held)
-    held.copy_(merged.detach())
-    return merged
+def differentiated(*tensors: Tensor | None) -> bool:
+    """Whether a derivative is being taken through any of them, in either mode."""
+    if forward_ad._current_level >= 0:  # noqa: SLF001
+        return True
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

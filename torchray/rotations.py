@@ -46,11 +46,11 @@ def from_rpy(angles: Tensor) -> Tensor:
     )
 
 
-def heading(quat: Tensor) -> Tensor:
-    """The turn about the vertical that gives the x axis its direction; with x upright, the y axis decides."""
+def heading(quat: Tensor, *, by_y: bool = False) -> Tensor:
+    """The turn about the vertical that gives the x axis its direction; with x upright or `by_y`, the y axis decides."""
     w, x, y, z = quat.unbind(-1)
     cos, sin = w * w + x * x - y * y - z * z, 2 * (w * z + x * y)
-    upright = cos * cos + sin * sin < layout.UPRIGHT
+    upright = cos * cos + sin * sin < (2 if by_y else layout.UPRIGHT)
     cos, sin = torch.where(upright, w * w - x * x + y * y - z * z, cos), torch.where(upright, 2 * (w * z - x * y), sin)
     half, zero = torch.atan2(sin, cos) / 2, torch.zeros_like(w)
     return torch.stack([half.cos(), zero, zero, half.sin()], -1)

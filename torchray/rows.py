@@ -33,7 +33,7 @@ def resolve_rows(rows: Rows, envs: int, device: torch.device, *, repeats: bool =
         outside = ids[(ids < 0) | (ids >= envs)]
         if len(outside):
             raise TorchrayError(f"there is no row {int(outside[0])}; rows go from 0 to {envs - 1}")
-        if len(ids) == envs > 2 and ids.max() <= 1:
+        if len(ids) == envs > 1 and ids.max() <= 1 and len(ids.unique()) < envs:
             raise TorchrayError("rows has a 0 or 1 for every environment, but whole numbers are ids; make a mask bool")
         if not repeats and len(ids.unique()) < len(ids):
             raise TorchrayError(f"row {int(ids.mode().values)} is given more than once; each takes one value")

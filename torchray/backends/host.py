@@ -14,7 +14,7 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.module import pin_address
 from torchray.scene import Scene
-from torchray.sensors.caster import SceneCaster, leave_out
+from torchray.world.world import World, leave_out
 
 POSE = 7
 
@@ -63,7 +63,7 @@ class HostBackend(Backend):
         if not isinstance(module, Module):
             raise TorchrayError(f"poses takes the modules that will read them; got {type(module).__name__}")
         if module not in self._bodies_of:
-            readers = [part for part in module.modules() if isinstance(part, SceneCaster)]
+            readers = [part for part in module.modules() if isinstance(part, World)]
             if not readers:
                 raise TorchrayError(f"{type(module).__name__} holds no sensor; call poses() to get every body")
             self._bodies_of[module] = self._moving & {body for part in readers for body in part.bodies_read}

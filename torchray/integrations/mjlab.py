@@ -18,7 +18,7 @@ from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.integrations.served import Make, make_pipeline, output_key, read
 from torchray.rows import Rows
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.scene.selection import Names
 from torchray.sensors.raycast import RayCast
@@ -106,7 +106,7 @@ class TorchraySensor(Sensor):
         step = math.ceil(self._substeps / (1 if self._env is None else self._env.cfg.decimation))
         return read(pipeline, step, body_pos=state["body_pos"], body_quat=state["body_quat"])
 
-    def _observe(self, env: Any) -> TensorDictBase:
+    def observe(self, env: Any) -> TensorDictBase:
         """What rewards and events read came before mjlab's `forward`, so the first observation casts again."""
         if not self._observed:
             self._invalidate_cache()
@@ -116,11 +116,11 @@ class TorchraySensor(Sensor):
 
 
 def observation(env: Any, *, sensor_name: str, key: Key | None = None, flatten: bool = True) -> Tensor:
-    """An observation term: one output of a `TorchraySensor`, by default its first, as float32."""
+    """An observation term: one output of a `TorchraySensor`, as float32. `key` may name a branch, such as "critic"."""
     sensor = env.scene[sensor_name]
     if not isinstance(sensor, TorchraySensor):
         raise TorchrayError(f"{sensor_name!r} is a {type(sensor).__name__}; add it as a TorchraySensorCfg")
-    output: Tensor = sensor._observe(env)[output_key(sensor.pipeline, key)]
+    output: Tensor = sensor.observe(env)[output_key(sensor.pipeline, key)]
     return (output.flatten(1) if flatten else output).float()
 
 

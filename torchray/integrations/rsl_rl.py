@@ -10,7 +10,9 @@ from torch import Tensor
 from torchray import checks
 from torchray.errors import TorchrayError
 from torchray.extras import optional
-from torchray.integrations.sources import Poses, Source, pipelines_of, pose_reader, producers
+from torchray.integrations.sources import Poses, Source, pose_reader, producers
+from torchray.pipeline.pipeline import Output, Pipeline, only_output
+from torchray.contract.protocols import Key
 
 if TYPE_CHECKING:
     from rsl_rl.env import VecEnv
@@ -21,7 +23,8 @@ __all__ = ["RayObservations"]
 
 
 class RayObservations(VecEnv):
-    """Adds a group [envs, n] to `env`'s observations for each of `groups`: a sensor, a pipeline or an arena.
+    """Adds a group [envs, n] to `env`'s observations for each of `groups`: a sensor, a pipeline, an arena, or one
+    output of a pipeline, such as `pipeline["critic"]`. A pipeline runs once, however many groups it has.
 
     `poses` is a backend, or a function that gives a state. Groups named in `keep_shape` are not flattened.
     Every other attribute is read from, and written to, `env`.
@@ -36,22 +39,20 @@ class RayObservations(VecEnv):
             )
         if not isinstance(groups, Mapping) or not all(isinstance(name, str) for name in groups):
             raise TorchrayError(f"groups must map names to sensors, such as {{'rays': lidar}}; got {groups!r:.200}")
-        made = dict(zip(groups, producers(groups.values(), env.num_envs), strict=True))
-        for name, producer in made.items():
-            for pipeline in pipelines_of([producer]):
-                if [spec.dtype for spec in pipeline.specs.values()][:-1] != [torch.float32]:
-                    raise TorchrayError(
-                        f"group {name!r} must have one float32 output; it has {pipeline.sensor.outputs}"
-                    )
+        pipelines = [group.pipeline for group in groups.values() if isinstance(group, Output)]
+        whole = {name: group for name, group in groups.items() if not isinstance(group, Output)}
+        made = producers([*whole.values(), *dict.fromkeys(pipelines)], env.num_envs)
+        sources = {name: made[list(whole).index(name)] if name in whole else groups[name] for name in groups}
+        outputs = {name: _output(source, f"group {name!r}") for name, source in sources.items()}
         if not isinstance(keep_shape, Iterable):
-            raise TorchrayError(f"keep_shape must list the names of groups, such as {list(made)}; got {keep_shape!r}")
+            raise TorchrayError(f"keep_shape must list the names of groups, such as {list(groups)}; got {keep_shape!r}")
         shaped = [keep_shape] if isinstance(keep_shape, str) else keep_shape
         self.__dict__.update(
             _env=env,
-            _producers=made,
-            _outputs={name: next(iter(producer.specs.items())) for name, producer in made.items()},
-            _shaped={checks.choice("a group in keep_shape", name, made) for name in shaped},
-            _state=pose_reader(poses, made.values(), env.num_envs),
+            _leases={producer: producer.lease(self) for producer in made},
+            _outputs=outputs,
+            _shaped={checks.choice("a group in keep_shape", name, groups) for name in shaped},
+            _state=pose_reader(poses, made, env.num_envs),
             _latest={},
         )
 
@@ -87,15 +88,16 @@ class RayObservations(VecEnv):
 
     def _sense(self, restarting: Tensor | None) -> None:
         state = self._state()
-        for name, producer in self._producers.items():
-            key, spec = self._outputs[name]
+        for producer, lease in self._leases.items():
+            keys = {name: key for name, (of, key) in self._outputs.items() if of is producer}
+            specs, envs, device = producer.specs, producer.num_envs, producer.device
             # New memory, because the runner stores an observation only after the next step.
             with torch.inference_mode(False):
-                reading = torch.empty(producer.num_envs, *spec.shape, dtype=spec.dtype, device=producer.device)
-                group = reading if name in self._shaped else reading.view(len(reading), -1)
-            producer.reset(restarting)
-            producer(state.copy(), {key: reading})
-            self._latest[name] = group
+                readings = {key: torch.empty(envs, *specs[key].shape, dtype=torch.float32, device=device) for key in keys.values()}
+                groups = {name: readings[key] if name in self._shaped else readings[key].view(envs, -1) for name, key in keys.items()}
+            reset = torch.ones(envs, dtype=torch.bool, device=device) if restarting is None else restarting.to(device)
+            producer(state.copy().update(dict.fromkeys(producer.keys_of("reset"), reset)), readings, lease=lease)
+            self._latest.update(groups)
 
     def _joined(self, observations: TensorDict) -> TensorDict:
         if not isinstance(observations, TensorDict):
@@ -106,3 +108,11 @@ class RayObservations(VecEnv):
             raise TorchrayError(f"the environment already has a group {name!r}; give the sensor's another name")
         # With no device of its own, a TensorDict leaves each group where it is.
         return TensorDict({**observations, **self._latest}, batch_size=observations.batch_size)
+
+
+def _output(source: Any, what: str) -> tuple[Any, Key]:
+    """The producer, compiled or not, and the key."""
+    if isinstance(source, Output):
+        return source
+    plain = getattr(source, "_orig_mod", source)
+    return source, only_output(plain, what).key if isinstance(plain, Pipeline) else next(iter(plain.specs))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchray.contract.protocols import Key
 from torchray.errors import TorchrayError
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.sensors.sensor import Sensor
 
@@ -37,17 +37,20 @@ def make_pipeline(make: Make, scene: Scene, envs: int, device: torch.device) -> 
 
 
 def output_key(pipeline: Pipeline, key: Key | None) -> Key:
-    """By default the first output."""
-    if key is not None and key not in pipeline.specs:
-        raise TorchrayError(f"key must be one of the sensor's outputs, {list(pipeline.specs)}; got {key!r}")
-    return next(iter(pipeline.specs)) if key is None else key
+    """By default the first output; for a branch's name, its first."""
+    return next(iter(pipeline.specs)) if key is None else pipeline[key].key
 
 
 @torch.no_grad()
 def read(pipeline: Pipeline, step: int, **inputs: Tensor) -> TensorDictBase:
     """The outputs alone. `inputs` have their standard names, whatever keys the pipeline gives them."""
-    envs, keys = pipeline.num_envs, pipeline._renames()
-    inputs["step"] = torch.full((envs,), step, device=pipeline.device)
-    state = TensorDict({keys[name]: value for name, value in inputs.items() if name in keys}, batch_size=[envs])
+    envs, device = pipeline.num_envs, pipeline.device
+    state = TensorDict(batch_size=[envs])
+    for name, value in (inputs | {"step": torch.full((envs,), step, device=device)}).items():
+        state.update(dict.fromkeys(pipeline.keys_of(name), value))
+    # Resets come through reset() here, so a key of another name for them has nothing to say.
+    for key in pipeline.keys_of("reset"):
+        if key != "reset" and "reset" not in inputs:
+            state.set(key, torch.zeros(envs, dtype=torch.bool, device=device))
     outputs: TensorDictBase = pipeline(state).select(*pipeline.out_keys)
     return outputs

@@ -9,10 +9,10 @@ from tensordict import TensorDictBase
 from torchray.backends import Backend
 from torchray.errors import TorchrayError
 from torchray.runtime.arena import Arena
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Output, Pipeline
 from torchray.sensors.sensor import Sensor
 
-Source = Sensor | Pipeline | Arena
+Source = Sensor | Pipeline | Output | Arena
 Poses = Backend | Callable[[], TensorDictBase]
 
 

@@ -11,10 +11,10 @@ from torchray.contract.protocols import Key
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.integrations.sources import Poses, Source, pipelines_of, pose_reader, producers
-from torchray.nn.clock import Clock
+from torchray.clock import TIME_KEYS
 from torchray.runtime.arena import Arena
-from torchray.runtime.pipeline import Pipeline
-from torchray.sensors.sensor import TIME_KEYS, Sensor
+from torchray.pipeline.pipeline import Pipeline
+from torchray.sensors.sensor import Sensor
 
 if TYPE_CHECKING:
     from torchrl.data import Binary, Unbounded
@@ -34,7 +34,7 @@ class RayTransform(Transform):
     """
 
     def __init__(self, *sources: Source, poses: Poses | None = None) -> None:
-        envs = [_clock(sensor).num_envs for source in sources for sensor in _sensors(source)]
+        envs = [_num_envs(sensor) for source in sources for sensor in _sensors(source)]
         self.num_envs = envs[0] if envs else 0
         made = producers(sources, self.num_envs)
         out_keys = [key for producer in made for key in producer.specs]
@@ -46,8 +46,8 @@ class RayTransform(Transform):
         super().__init__(in_keys=[], out_keys=out_keys)
         self.producers = torch.nn.ModuleList(made)
         self._specs = [producer.specs for producer in made]
-        self._time_keys = [_time_keys(producer) for producer in made]
-        self._clocks = [_clock(pipelines_of([producer])[0].sensor) for producer in made]
+        self._leases = [producer.lease(self) for producer in made]
+        self._steps: Tensor | int = 0
         self._state = None if poses is None else pose_reader(poses, made, self.num_envs)
 
     def transform_observation_spec(self, observation_spec: Any) -> Any:
@@ -58,22 +58,21 @@ class RayTransform(Transform):
                 f"they have {self.num_envs}"
             )
         for pipeline in pipelines_of([self]) if self._state is None else ():
-            key = pipeline._renames().get("body_pos")
-            if key is not None and key not in observation_spec.keys(True):
+            for key in (key for key in pipeline.keys_of("body_pos") if key not in observation_spec.keys(True)):
                 raise TorchrayError(
                     f"the environment does not observe {key!r}; give the transform poses=backend, "
                     "or name the observation with the sensor's keys="
                 )
-        for clock, specs in zip(self._clocks, self._specs, strict=True):
-            if device is not None and torch.empty(0, device=device).device != clock.device:
+        for producer, specs in zip(self.producers, self._specs, strict=True):
+            if device is not None and torch.empty(0, device=device).device != producer.device:
                 raise TorchrayError(
-                    f"the environment is on {device} and a sensor on {clock.device}; move it with .to()"
+                    f"the environment is on {device} and a sensor on {producer.device}; move it with .to()"
                 )
             for key, (shape, dtype) in specs.items():
                 if key in observation_spec.keys(True):
                     raise TorchrayError(f"the environment already observes {key!r}; rename the sensor's with keys=")
                 kind = Binary if dtype == torch.bool else Unbounded
-                observation_spec[key] = kind(shape=(*batch, *shape), dtype=dtype, device=clock.device)
+                observation_spec[key] = kind(shape=(*batch, *shape), dtype=dtype, device=producer.device)
         return observation_spec
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
@@ -94,24 +93,22 @@ class RayTransform(Transform):
     def _rows(self, mask: Tensor | None) -> Tensor:
         """TorchRL leaves a mask out when it means every row."""
         if mask is None:
-            return torch.ones(self.num_envs, dtype=torch.bool, device=self._clocks[0].device)
+            return torch.ones(self.num_envs, dtype=torch.bool, device=self.producers[0].device)
         return mask.reshape(self.num_envs, -1).any(1)
 
     def _sense(self, observed: TensorDictBase, *, restarting: Tensor, stepped: Tensor) -> TensorDictBase:
         """Rows that neither restart nor have stepped are not cast, and their time stands still."""
         poses = observed.reshape(-1) if self._state is None else self._state()
-        for producer, clock, specs, time_keys in zip(
-            self.producers, self._clocks, self._specs, self._time_keys, strict=True
-        ):
-            reset, moved = restarting.to(clock.device), stepped.to(clock.device)
-            time = {"reset": reset, "step": clock.step + moved, "due": reset | moved}
-            state = poses.copy().update({key: time[name] for name, key in time_keys})
+        self._steps = self._steps + stepped.long()
+        for producer, lease, specs in zip(self.producers, self._leases, self._specs, strict=True):
+            time = zip(TIME_KEYS, (restarting, self._steps, restarting | stepped), strict=True)
+            state = poses.copy().update({key: x.to(producer.device) for name, x in time for key in producer.keys_of(name)})
             # New memory, because a rollout keeps every step's tensors.
             readings = {
-                key: torch.empty(self.num_envs, *shape, dtype=dtype, device=clock.device)
+                key: torch.empty(self.num_envs, *shape, dtype=dtype, device=producer.device)
                 for key, (shape, dtype) in specs.items()
             }
-            producer(state, readings)
+            producer(state, readings, lease=lease)
             for key, reading in readings.items():
                 observed.set(key, reading.view(*observed.batch_size, *reading.shape[1:]))
         return observed
@@ -127,15 +124,10 @@ def _sensors(source: Any) -> list[Sensor]:
     return [part for part in source.modules() if isinstance(part, Sensor)] if hasattr(source, "modules") else []
 
 
-def _clock(sensor: Sensor) -> Clock:
-    if sensor.clock is None:
+def _num_envs(sensor: Sensor) -> int:
+    if sensor.num_envs is None:
         raise TorchrayError(
             "TorchRL resets some rows while the others keep their frames, which needs state for each environment; "
             f"give the {type(sensor).__name__} itself num_envs"
         )
-    return sensor.clock
-
-
-def _time_keys(producer: Pipeline | Arena) -> set[tuple[str, Key]]:
-    """Where its pipelines look for each of the keys that time them."""
-    return {(name, pipeline._renames()[name]) for pipeline in pipelines_of([producer]) for name in TIME_KEYS}
+    return sensor.num_envs

@@ -59,9 +59,9 @@ class Observation(ManagerTermBase):
 
     def _find_bodies(self, entities: Any, device: torch.device) -> list[tuple[str, tuple[str, ...], Tensor]]:
         """Each entity's name, its bodies' names, and their ids in the scene."""
-        names, sensor = self.scene.body_names, self.pipeline.sensor
+        names, sensors = self.scene.body_names, [lane.sensor for lane in self.pipeline.lanes]
         static = np.flatnonzero(self.scene.description.body_static).tolist()
-        wanted, sources = sensor.caster.bodies_read.difference(static), []
+        wanted, sources = {body for sensor in sensors for body in sensor.world.bodies_read}.difference(static), []
         for entity_name, entity in entities.items():
             bodies = _declared(entity, "body_names")
             ids = [self.scene.body_id(body) for body in bodies]
@@ -100,7 +100,7 @@ class Observation(ManagerTermBase):
         self._step = env.common_step_counter
         if resetting:
             self._follow_geometry()
-        if self.pipeline.sensor.clock is not None:
+        if all(lane.sensor.num_envs is not None for lane in self.pipeline.lanes):
             # The call for a reset comes after that of its step, so the other rows need not be cast again.
             inputs["due"] = torch.full_like(inputs["reset"], not resetting)
         output: Tensor = read(self.pipeline, env.common_step_counter, **inputs)[self._key]

@@ -1,11 +1,15 @@
-"""Stages: modules on plain tensors, environments first. They know no scene."""
+"""Stages: what becomes of a reading on its way to the policy. They know no scene."""
 
+from torchray.clock import State, Tick
+from torchray.nn.flow import Branch
 from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches
 from torchray.nn.image import Crop, GaussianBlur, Resize
 from torchray.nn.noise import Quantize, RangeNoise, StereoNoise
 from torchray.nn.presets import d435
+from torchray.nn.stage import Stage
 from torchray.nn.timing import Freeze, History, Latency
 from torchray.nn.values import Flatten, Normalize
+from torchray.reading import Description, Reading
 
 __all__ = [
     "BlindMargins",
@@ -23,5 +27,5 @@ __all__ = [
     "RangeNoise",
     "Resize",
     "StereoNoise",
-    "d435",
+    "d435", "Branch", "Stage", "State", "Tick", "Description", "Reading",
 ]

@@ -5,37 +5,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchray import checks, limits
+from torchray.clock import Tick
 from torchray.nn.image import Margins
-from torchray.nn.noise import Band, checked_band, returns_in
-from torchray.nn.stage import Noise, Reading, draw_whole, image_size, whole_range
+from torchray.nn.noise import Band, Noise, checked_band, depth_of
+from torchray.nn.stage import need_image, whole_range
+from torchray.reading import Description, Reading
 
-
-def lose(reading: Reading, lost: Tensor, fill: float | None) -> Reading:
-    value, valid, miss = reading
-    return Reading(value.masked_fill(lost, miss if fill is None else fill), valid & ~lost, miss)
-
-
-def _chance(like: Tensor, probability: float) -> Tensor:
-    return torch.rand(like.shape, device=like.device) < probability
+# Stands in for a depth of zero, which has no inverse.
+NEAREST = 1e-4
 
 
 class Dropout(Noise):
     """Loses each return within `band` with this probability."""
+
+    metric, loses = False, True
 
     def __init__(self, probability: float, *, band: Band = None, fill: float | None = None) -> None:
         super().__init__()
         self.probability = checks.probability("probability", probability)
         self.band, self.fill = checked_band(band), checks.fill(fill)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        return lose(reading, returns_in(self.band, reading) & _chance(reading.value, self.probability), self.fill)
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        return reading.lose(self.returns(reading) & tick.chance(self.probability, *reading.value.shape[1:]), self.fill)
 
 
 class EdgeHoles(Noise):
     """Loses returns within `width` pixels of an edge, each with this probability.
 
-    An edge lies between two neighbours that differ by more than `threshold`, or of which one is a miss.
+    An edge lies between two neighbours of which one is a miss, or that differ by more than `threshold` beyond what
+    the slope on either side of them explains. So a plane has none, however low the angle that it is seen at.
     """
+
+    loses = True
 
     def __init__(
         self, threshold: float, *, probability: float = 1.0, width: int = 1, fill: float | None = None
@@ -45,17 +46,34 @@ class EdgeHoles(Noise):
         self.probability = checks.probability("probability", probability)
         self.width, self.fill = limits.passes("width", width), checks.fill(fill)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        value, valid, _ = reading
-        edges_near = torch.zeros_like(value)
-        for axis, length in zip((-2, -1), image_size(self, value), strict=True):
-            before, after = valid.narrow(axis, 0, length - 1), valid.narrow(axis, 1, length - 1)
-            edge = (before != after) | before & (value.diff(dim=axis).abs() > self.threshold)
-            # As floats, because Inductor cannot compile the padding of a computed mask.
-            padded = F.pad(edge.to(value.dtype), [0, 0] * (axis == -2) + [self.width] * 2)
-            for start in range(2 * self.width):
-                edges_near = edges_near + padded.narrow(axis, start, length)
-        return lose(reading, valid & (edges_near > 0) & _chance(value, self.probability), self.fill)
+    def bind(self, description: Description) -> Description:
+        need_image(self, description)
+        return super().bind(description)
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        valid, depth = reading.valid, depth_of(reading).detach()
+        # Across an image, a plane's inverse depth is linear, as its height is across a scan.
+        inverse = reading.description.quantity != "height"
+        level = depth.reciprocal().clamp_(-1 / NEAREST, 1 / NEAREST) if inverse else depth
+        level, near_edge = torch.where(valid, level, 0), torch.zeros_like(depth)
+        for axis in (-2, -1):
+            gaps = depth.shape[axis] - 1
+            if gaps:
+                slopes = _padded(level.diff(dim=axis), axis, 1)
+                before, step, after = (slopes.narrow(axis, start, gaps) for start in range(3))
+                unexplained = torch.minimum(step.abs(), torch.minimum((step - before).abs_(), (step - after).abs_()))
+                limit = level.narrow(axis, 0, gaps) * level.narrow(axis, 1, gaps) if inverse else torch.ones_like(step)
+                edge = unexplained > limit.abs_().mul_(self.threshold)
+                first, second = valid.narrow(axis, 0, gaps), valid.narrow(axis, 1, gaps)
+                # As floats, because Inductor cannot compile the padding of a computed mask.
+                edges = _padded((first ^ second | first & edge).to(depth.dtype), axis, self.width)
+                for start in range(2 * self.width):
+                    near_edge += edges.narrow(axis, start, gaps + 1)
+        return reading.lose(valid & (near_edge > 0) & tick.chance(self.probability, *valid.shape[1:]), self.fill)
+
+
+def _padded(x: Tensor, axis: int, width: int) -> Tensor:
+    return F.pad(x, [0, 0] * (axis == -2) + [width, width])
 
 
 class Patches(Noise):
@@ -64,6 +82,8 @@ class Patches(Noise):
     `height` and `width` are pixels, or ranges (low, high). A patch covers the "returns" within `band`, the "misses"
     (which stay invalid), or "all" of these.
     """
+
+    metric, loses = False, True
 
     def __init__(
         self,
@@ -77,37 +97,37 @@ class Patches(Noise):
         fill: float | None = None,
     ) -> None:
         super().__init__()
-        self.count, self.probability = (
-            limits.passes("count", count, least=0),
-            checks.probability("probability", probability),
-        )
+        self.count = limits.passes("count", count, least=0)
+        self.probability = checks.probability("probability", probability)
         self.height, self.width = whole_range("height", height, least=1), whole_range("width", width, least=1)
         self.on = checks.choice("on", on, ("returns", "misses", "all"))
         self.band, self.fill = checked_band(band), checks.fill(fill)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        value, valid, _ = reading
-        height, width = image_size(self, value)
-        rows, columns = self._stretches(self.height, height, value), self._stretches(self.width, width, value)
-        rows = rows & _chance(rows[..., :1], self.probability)
-        covered = (rows[..., None] & columns[..., None, :]).any(1)
-        covered = covered.reshape(value.shape[0], *[1] * (value.dim() - 3), height, width)
-        returns = returns_in(self.band, reading)
-        return lose(
-            reading, covered & {"returns": returns, "misses": ~valid, "all": returns | ~valid}[self.on], self.fill
-        )
+    def bind(self, description: Description) -> Description:
+        need_image(self, description)
+        return super().bind(description)
 
-    def _stretches(self, sizes: tuple[int, int], length: int, like: Tensor) -> Tensor:
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        valid, (height, width) = reading.valid, reading.valid.shape[-2:]
+        rows, columns = self._stretches(self.height, height, tick), self._stretches(self.width, width, tick)
+        rows = rows & tick.chance(self.probability, self.count, 1)
+        covered = (rows[..., None] & columns[..., None, :]).any(1)
+        covered = covered.reshape(valid.shape[0], *[1] * (valid.dim() - 3), height, width)
+        returns = self.returns(reading)
+        return reading.lose(covered & {"returns": returns, "misses": ~valid, "all": returns | ~valid}[self.on], self.fill)
+
+    def _stretches(self, sizes: tuple[int, int], length: int, tick: Tick) -> Tensor:
         """Masks [envs, count, length] of one run of pixels each."""
-        shape = like.shape[0], self.count, 1
-        size = draw_whole(sizes, shape, like.device).clamp(max=length)
-        start = (torch.rand(shape, device=like.device) * (length - size + 1)).floor()
-        pixels = torch.arange(length, device=like.device)
+        size = tick.whole(*sizes, self.count, 1).clamp(max=length)
+        start = (tick.uniform(self.count, 1) * (length - size + 1)).floor()
+        pixels = torch.arange(length, device=size.device)
         return (pixels >= start) & (pixels < start + size)
 
 
 class BlindMargins(Margins, Noise):
     """Loses the returns within this many pixels of each side."""
+
+    metric, loses = False, True
 
     def __init__(
         self, *, top: int = 0, bottom: int = 0, left: int = 0, right: int = 0, fill: float | None = None
@@ -115,8 +135,7 @@ class BlindMargins(Margins, Noise):
         super().__init__(top=top, bottom=bottom, left=left, right=right)
         self.fill = checks.fill(fill)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        rows, columns = self._window(reading.value)
-        row, column = (torch.arange(size, device=reading.value.device) for size in image_size(self, reading.value))
-        blind = ((row < rows.start) | (row >= rows.stop))[:, None] | (column < columns.start) | (column >= columns.stop)
-        return lose(reading, reading.valid & blind, self.fill)
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        blind = reading.valid.new_ones(reading.valid.shape[-2:])
+        self.within(blind).fill_(False)
+        return reading.lose(reading.valid & blind, self.fill)

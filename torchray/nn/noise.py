@@ -4,10 +4,41 @@ import torch
 from torch import Tensor
 
 from torchray import checks
+from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.nn.stage import Noise, Reading
+from torchray.module import differentiated
+from torchray.nn.stage import Stage, need_whole
+from torchray.reading import IDS, VECTORS, Description, Reading
 
 Band = tuple[float, float] | None
+
+
+class Noise(Stage):
+    """Spoils each frame on its own. It may take returns away, and never adds one."""
+
+    simulated = stateless = True
+    # Whether its settings are lengths, and whether it loses returns.
+    metric, loses = True, False
+    band: Band = None
+    fill: float | None = None
+
+    def bind(self, description: Description) -> Description:
+        name = type(self).__name__
+        need_whole(self, description)
+        if description.quantity in (*IDS, *VECTORS) or (description.unit != "m" and (self.metric or self.band)):
+            raise TorchrayError(
+                f"{name} needs a measurement in metres, but an earlier stage has changed it; "
+                "put it before Normalize, and before modules of your own that rescale"
+            )
+        if self.loses and self.fill is None and description.miss is None:
+            raise TorchrayError(f"after an earlier stage, a miss has no one value for {name} to write; give it a fill")
+        return description
+
+    def returns(self, reading: Reading) -> Tensor:
+        """Those within the band."""
+        if self.band is None:
+            return reading.valid
+        return reading.valid & (reading.value >= self.band[0]) & (reading.value <= self.band[1])
 
 
 def checked_band(band: Band) -> Band:
@@ -20,15 +51,16 @@ def checked_band(band: Band) -> Band:
     return float(band[0]), float(band[1])
 
 
-def returns_in(band: Band, reading: Reading) -> Tensor:
-    value, valid, _ = reading
-    return valid if band is None else valid & (value >= band[0]) & (value <= band[1])
+def depth_of(reading: Reading) -> Tensor:
+    """A camera's depth, even if it measures range. Any other sensor's measurement."""
+    is_range = reading.description.quantity == "range" and "cosine" in reading.pixels
+    return reading.output("depth") if is_range else reading.value
 
 
 def _rounded(x: Tensor, resolution: float) -> Tensor:
     """Gradients pass straight through."""
-    rounded = (x / resolution).round() * resolution
-    return rounded.detach() + (x - x.detach()) if x.requires_grad else rounded
+    rounded = (x.detach() * (1 / resolution)).round_().mul_(resolution)
+    return rounded + (x - x.detach()) if differentiated(x) else rounded
 
 
 class RangeNoise(Noise):
@@ -41,25 +73,24 @@ class RangeNoise(Noise):
         self.quadratic = checks.number("quadratic", quadratic, least=0)
         self.band = checked_band(band)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        value, noisy = reading.value, returns_in(self.band, reading)
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        value, noisy = reading.value, self.returns(reading)
         size = torch.where(noisy, value, 0).abs()
-        error = torch.randn_like(value) * (self.sigma + size * (self.linear + size * self.quadratic))
-        return Reading(torch.where(noisy, value + error, value), reading.valid, reading.miss)
+        error = tick.normal(*value.shape[1:]) * (self.sigma + size * (self.linear + size * self.quadratic))
+        return reading.replace(value=torch.where(noisy, value + error, value))
 
 
 class Quantize(Noise):
     """Rounds returns to multiples of `resolution`."""
 
-    _pointwise = True
+    pointwise = True
 
     def __init__(self, resolution: float) -> None:
         super().__init__()
         self.resolution = checks.positive("resolution", resolution)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        value, valid, miss = reading
-        return Reading(torch.where(valid, _rounded(value, self.resolution), value), valid, miss)
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        return reading.replace(value=torch.where(reading.valid, _rounded(reading.value, self.resolution), reading.value))
 
 
 class StereoNoise(Noise):
@@ -68,6 +99,8 @@ class StereoNoise(Noise):
     `focal_length` is in pixels at the resolution that the real camera matches at. The disparity gets Gaussian noise of
     `sigma` pixels and is rounded to `resolution` pixels. A return whose disparity is not in (0, max_disparity] is lost.
     """
+
+    loses = True
 
     def __init__(
         self,
@@ -79,22 +112,19 @@ class StereoNoise(Noise):
         max_disparity: float = 1e9,
     ) -> None:
         super().__init__()
-        self.focal_length, self.baseline = (
-            checks.positive("focal_length", focal_length),
-            checks.positive("baseline", baseline),
-        )
+        self.focal_length = checks.positive("focal_length", focal_length)
+        self.baseline = checks.positive("baseline", baseline)
         self.sigma, self.resolution = checks.number("sigma", sigma, least=0), checks.positive("resolution", resolution)
         self.max_disparity = checks.positive("max_disparity", max_disparity)
 
-    def _spoil(self, reading: Reading) -> Reading:
-        value, valid, miss = reading
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        value, valid, depth = reading.value, reading.valid, depth_of(reading)
         scale = self.focal_length * self.baseline
-        disparity = _rounded(
-            scale / torch.where(valid, value, 1) + self.sigma * torch.randn_like(value), self.resolution
-        )
+        # What is thrown away may be infinite, but its derivative must not be.
+        exact = (torch.where(valid, depth, 1) if differentiated(value) else depth).reciprocal() * scale
+        disparity = _rounded(exact.add(tick.normal(*value.shape[1:]), alpha=self.sigma), self.resolution)
         matched = valid & (disparity > 0) & (disparity <= self.max_disparity)
-        return Reading(
-            torch.where(matched, scale / torch.where(matched, disparity, 1), value.masked_fill(valid, miss)),
-            matched,
-            miss,
-        )
+        measured = disparity.clamp(min=self.resolution).reciprocal() * scale
+        if depth is not value:
+            measured = measured / torch.where(matched, reading.pixels["cosine"], 1)
+        return reading.replace(value=torch.where(matched, measured, value)).lose(valid & ~matched)

@@ -1,119 +1,135 @@
-"""What a pipeline needs of a stage, beyond being a module."""
+"""`Stage`: the one protocol of all that stands between a sensor and the policy."""
 
-from typing import Any, ClassVar, NamedTuple
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from torchray import checks
+from torchray.clock import Clock, State, Tick
 from torchray.errors import TorchrayError
-from torchray.module import DeviceModule, update_rows
-from torchray.nn.clock import Clock, Tick
+from torchray.ledger import Dice, Ledger
+from torchray.reading import Description, Reading, plain_reading
+from torchray.settings import Configured, is_ours
 
 
-class Reading(NamedTuple):
-    value: Tensor
-    valid: Tensor
-    miss: float  # what stands where there is no return
+class Stage(Configured):
+    """Write `step`, and `bind` if the stage has state, needs a certain input, or changes what the value means.
 
+    Called on a plain tensor, a stage takes every finite value for a return.
+    """
 
-def plain_reading(value: Tensor) -> Reading:
-    """A tensor that comes without a mask: every finite value is a return, and 0 will mark a lost one."""
-    return Reading(value, value.isfinite(), 0.0)
+    # A fault of the real sensor, which `on_robot` leaves out.
+    simulated: ClassVar[bool] = False
+
+    # What a pipeline may assume in order to save work. A stage that says none of these is still right.
+    # It keeps no state, and treats each environment alone.
+    stateless: ClassVar[bool] = False
+    # Each result is a fixed function of the same element, so a crop may come before it as well as after.
+    pointwise: ClassVar[bool] = False
+    # It moves no element, and changes no return in metres, so the other outputs can be settled before it.
+    passive: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._alone: Clock | None = None
+
+    def bind(self, description: Description) -> Description:
+        """Called once, before any step. Returns the description of what `step` gives; its shape is found by trial."""
+        return description
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        raise TorchrayError(f"{type(self).__name__} is an nn.Stage, so it needs a method step(self, reading, tick)")
+
+    def allocate(self, envs: int, example: Reading) -> None:
+        for part in self.modules():
+            if isinstance(part, State):
+                part.allocate(envs)
+
+    def unbound(self) -> Self:
+        """A copy to bind, with state of its own. Parameters, buffers and submodules stay shared."""
+        twin = copy.copy(self)
+        parts = {name: part for name, part in self._modules.items() if name != "_alone"}
+        own = {name: State(part.shape, part.dtype) for name, part in parts.items() if isinstance(part, State)}
+        vars(twin).update(_modules=parts | own, _alone=None)
+        return twin
+
+    def spec(self) -> dict[str, Any]:
+        """What a checkpoint records of it."""
+        return plain_attributes(self)
+
+    def forward(self, x: Tensor, reset: Tensor | None = None) -> Tensor:
+        """`reset`, bool [envs], restarts those rows. A stage with state takes its size from its first call."""
+        reading, ledger = plain_reading(x), Ledger()
+        if self.stateless:
+            self.bind(reading.description)
+            unused: Any = None
+            dice = Dice(ledger, x.new_empty((x.shape[0], 2), dtype=torch.int32), None)
+            return self.step(reading, Tick(unused, unused, unused, unused, unused, unused, dice, ledger)).value
+        clock = self._alone or self._start_alone(reading)
+        if reading.description.shape != self._frame:
+            name = type(self).__name__
+            raise TorchrayError(f"{name} holds frames of shape {list(self._frame)}, but got {list(x.shape[1:])}")
+        clock.note(reset)
+        value = self.step(reading, clock(x.shape[0], {}, ledger)).value
+        ledger.commit([value])
+        return value
+
+    def _start_alone(self, reading: Reading) -> Clock:
+        self.bind(reading.description)
+        self._alone, self._frame, self._dtype = Clock(len(reading.value)), reading.description.shape, reading.value.dtype
+        self.to(reading.value.device).allocate(len(reading.value), reading)
+        return self._alone
+
+    def stored(self) -> dict[str, Any]:
+        alone = None if self._alone is None else ((self._alone.num_envs, *self._frame), self._dtype)
+        return super().stored() | {"alone": alone}
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        if stored["alone"] is not None:
+            shape, dtype = stored["alone"]
+            self._start_alone(plain_reading(torch.zeros(shape, dtype=dtype, device=self.device)))
+        super().restore(stored)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A user's stage may hold anything, so it is pickled as any module is."""
+        return super().__reduce_ex__(protocol) if is_ours(type(self)) else object.__reduce_ex__(self, protocol)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.spec().items())
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
     def plain(value: Any) -> bool:
         return all(map(plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
 
-    return {
-        name: value for name, value in vars(module).items() if name != "training" and name[0] != "_" and plain(value)
-    }
+    public = (name for name in vars(module) if name not in ("training", "held") and name[0] != "_")
+    return {name: vars(module)[name] for name in public if plain(vars(module)[name])}
 
 
-class Stage(DeviceModule):
-    """`forward` takes a plain tensor. `_step` takes a reading, and is what a pipeline calls."""
-
-    # A fault of the real sensor, which the robot does not need simulated.
-    _simulated: ClassVar[bool] = False
-    # Each output is a fixed function of the same input element, so a crop may come before it as well as after.
-    _pointwise: ClassVar[bool] = False
-
-    def _step(self, reading: Reading, tick: Tick) -> Reading:
-        return Reading(self(reading.value), reading.valid, reading.miss)
-
-    def _settings(self) -> dict[str, Any]:
-        return plain_attributes(self)
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._settings().items())
-
-
-class Noise(Stage):
-    """Spoils each frame on its own. It may take returns away, and never adds one."""
-
-    _simulated = True
-
-    def _spoil(self, reading: Reading) -> Reading:
-        raise NotImplementedError
-
-    def _step(self, reading: Reading, tick: Tick) -> Reading:
-        return self._spoil(reading)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._spoil(plain_reading(x)).value
-
-
-class Timed(Stage):
-    """Remembers earlier frames. A pipeline allocates it; on its own, its first call does."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.clock: Clock | None = None
-
-    def _allocate(self, envs: int, example: Reading) -> None:
-        raise NotImplementedError
-
-    def forward(self, x: Tensor, reset: Tensor | None = None) -> Tensor:
-        """`reset`, bool [envs], restarts those rows."""
-        reading = plain_reading(x)
-        if self.clock is None:
-            self.clock = Clock(x.shape[0])
-            self.to(x.device)._allocate(x.shape[0], reading)
-        return self._step(reading, self.clock(x.shape[0], reset)).value
-
-
-class Hold(Timed):
-    """Rows that are not due keep their reading, so noise is not drawn again for an old frame."""
-
-    _simulated = True
-
-    def _allocate(self, envs: int, example: Reading) -> None:
-        self.value, self.valid = (self._own(part.new_zeros(envs, *part.shape[1:])) for part in example[:2])
-
-    def _keep(self, reading: Reading, rows: Tensor) -> Reading:
-        check_frame(self, reading.value, self.value)
-        return Reading(
-            update_rows(self.value, rows, reading.value), update_rows(self.valid, rows, reading.valid), reading.miss
-        )
-
-    def _step(self, reading: Reading, tick: Tick) -> Reading:
-        return self._keep(reading, tick.due)
-
-
-def check_frame(stage: Stage, value: Tensor, store: Tensor) -> None:
-    if value.shape[1:] != store.shape[1:]:
-        name = type(stage).__name__
-        raise TorchrayError(f"{name} holds frames of shape {list(store.shape[1:])}, but got {list(value.shape[1:])}")
-
-
-def image_size(stage: Stage, x: Tensor) -> tuple[int, int]:
-    if x.dim() < 3:
+def need_image(stage: Stage, description: Description) -> tuple[int, int]:
+    """Returns its height and width."""
+    axes = description.axes
+    if len(axes) < 2 or axes[-2] == "frame" or axes[-1] == "xyz":
+        remedy = "put it before Normalize and modules of your own" if axes[-1:] == ("xyz",) else "flatten after it"
         raise TorchrayError(
-            f"{type(stage).__name__} needs images [envs, ..., H, W], but got {list(x.shape)}; "
-            "flatten after it, not before"
+            f"{type(stage).__name__} needs images [envs, ..., H, W], but got "
+            f"[envs, {', '.join(map(str, description.shape))}], whose axes are {', '.join(axes)}; {remedy}"
         )
-    return x.shape[-2], x.shape[-1]
+    need_whole(stage, description)
+    return description.shape[-2], description.shape[-1]
+
+
+def need_whole(stage: torch.nn.Module, description: Description) -> None:
+    """For a stage that moves or spoils elements, which the other outputs have to follow."""
+    if description.settled and len(description.outputs) > 1:
+        first, *others = description.outputs
+        raise TorchrayError(
+            f"{type(stage).__name__} would change {first!r} and not {others}, which no longer lie on its elements; "
+            "put it earlier among the stages, or take those outputs from a sensor of their own"
+        )
 
 
 def whole_range(name: str, value: Any, *, least: int = 0) -> tuple[int, int]:
@@ -123,7 +139,3 @@ def whole_range(name: str, value: Any, *, least: int = 0) -> tuple[int, int]:
         raise TorchrayError(f"{name} must be a whole number or a pair (low, high); got {value!r}")
     low = checks.whole(name, pair[0], least=least)
     return low, checks.whole(f"the high end of {name}", pair[1], least=low)
-
-
-def draw_whole(bounds: tuple[int, int], shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.randint(bounds[0], bounds[1] + 1, shape, device=device)

@@ -2,18 +2,17 @@
 
 import math
 
-from torch import Tensor
-
 from torchray import checks
+from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.nn.clock import Tick
-from torchray.nn.stage import Reading, Stage
+from torchray.nn.stage import Stage
+from torchray.reading import Description, Reading
 
 
 class Normalize(Stage):
-    """Clamps to [low, high], then maps that linearly onto `to`."""
+    """Clamps the first output to [low, high], then maps that linearly onto `to`."""
 
-    _pointwise = True
+    stateless = pointwise = passive = True
 
     def __init__(self, low: float, high: float, *, to: tuple[float, float] = (0.0, 1.0)) -> None:
         super().__init__()
@@ -24,20 +23,27 @@ class Normalize(Stage):
         self._gain = (self.onto[1] - self.onto[0]) / (self.high - self.low)
         self._offset = self.onto[0] - self.low * self._gain
 
-    def forward(self, x: Tensor) -> Tensor:
-        scaled: Tensor = x.clamp(self.low, self.high) * self._gain
-        return scaled + self._offset if self._offset else scaled
+    def bind(self, description: Description) -> Description:
+        first = description if description.outputs[0] == description.quantity else description.settle()
+        miss = first.miss
+        if miss is not None and not math.isnan(miss):
+            miss = min(max(miss, self.low), self.high) * self._gain + self._offset
+        return first.replace(unit=None, miss=miss)
 
-    def _step(self, reading: Reading, tick: Tick) -> Reading:
-        miss = min(max(reading.miss, self.low), self.high) * self._gain + self._offset
-        return Reading(self(reading.value), reading.valid, reading.miss if math.isnan(reading.miss) else miss)
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        first = reading if reading.description.outputs[0] == reading.description.quantity else reading.settle()
+        scaled = first.value.clamp(self.low, self.high) * self._gain
+        return first.rescaled(scaled + self._offset if self._offset else scaled)
 
 
 class Flatten(Stage):
-    """To [envs, n]."""
+    """Every output to [envs, n]."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.flatten(1)
+    stateless = passive = True
 
-    def _step(self, reading: Reading, tick: Tick) -> Reading:
-        return Reading(self(reading.value), reading.valid.flatten(1), reading.miss)
+    def bind(self, description: Description) -> Description:
+        return description.settle().replace(axes=("feature",), images=())
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        flat, outputs = reading.settle().map(lambda x: x.flatten(1)), reading.description.outputs
+        return flat.replace(frame={name: x.flatten(1) if name in outputs else x for name, x in flat.frame.items()})

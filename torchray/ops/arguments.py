@@ -1,13 +1,15 @@
 """The ops' arguments, and all that can be checked without reading a tensor."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 
 from torchray import checks
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.module import empty
 from torchray_kernels import layout
 from torchray_kernels.query import Geometry, Poses, Rays, common_size
 
@@ -20,54 +22,53 @@ OUTPUTS = {
     "body_id": (torch.int32, ()),
     "face_id": (torch.int32, ()),
 }
-# The dtype and the axes of each.
-_PER_ENVIRONMENT: dict[str, tuple[Any, ...]] = {
-    "active": (torch.bool, "envs"),
-    "body_pos": (torch.float32, "envs", "bodies", 3),
-    "body_quat": (torch.float32, "envs", "bodies", 4),
-    "origins": (torch.float32, "envs", "rays", 3),
-    "directions": (torch.float32, "envs", "rays", 3),
-    "frame_pos": (torch.float32, "envs", "frames", 3),
-    "frame_quat": (torch.float32, "envs", "frames", 4),
-    "near": (torch.float32, "envs", "rays"),
-    "far": (torch.float32, "envs", "rays"),
-    "passed": (torch.float32, "envs", "rays"),
-    "gain": (torch.float32, "envs", "rays"),
-    "offset": (torch.float32, "envs", "rays"),
-    "variants": (torch.int32, "envs", "geoms", layout.GEOM_WORDS),
-}
 # The kernels index with 32 bits.
 MAX_ELEMENTS = 2**31 - 2**16
+_REAL, _WORD = torch.float32, torch.int32
 
 
 class Arguments(NamedTuple):
-    """`active`, and then those of `cast` in its order."""
+    """The one table of the ops' arguments. A tensor with a row per environment has its dtype and axes here.
 
-    active: Tensor | None
+    After `active` come those of `cast` in its order, then those that only the sensors' op has. `query.Rays` says
+    what they mean.
+    """
+
+    active: Annotated[Tensor | None, torch.bool, "envs"]
     geoms: Tensor
     surfaces: Tensor
     static_tree: Tensor
     moving: Tensor
-    body_pos: Tensor | None
-    body_quat: Tensor | None
-    origins: Tensor
-    directions: Tensor
+    body_pos: Annotated[Tensor | None, _REAL, "envs", "bodies", 3]
+    body_quat: Annotated[Tensor | None, _REAL, "envs", "bodies", 4]
+    origins: Annotated[Tensor, _REAL, "envs", "rays", 3]
+    directions: Annotated[Tensor, _REAL, "envs", "rays", 3]
     min_distance: float
     max_distance: float
     outputs: str = "distance hit"
     cull_backfaces: bool = False
-    frame_pos: Tensor | None = None
-    frame_quat: Tensor | None = None
-    near: Tensor | None = None
-    far: Tensor | None = None
-    passed: Tensor | None = None
-    variants: Tensor | None = None
+    frame_pos: Annotated[Tensor | None, _REAL, "envs", "frames", 3] = None
+    frame_quat: Annotated[Tensor | None, _REAL, "envs", "frames", 4] = None
+    near: Annotated[Tensor | None, _REAL, "envs", "rays"] = None
+    far: Annotated[Tensor | None, _REAL, "envs", "rays"] = None
+    passed: Annotated[Tensor | None, _REAL, "envs", "rays"] = None
+    variants: Annotated[Tensor | None, _WORD, "envs", "geoms", layout.GEOM_WORDS] = None
     kernel_name: str = "auto"
     heading: bool = False
     columns: int = 0
-    gain: Tensor | None = None
-    offset: Tensor | None = None
+    gain: Annotated[Tensor | None, _REAL, "envs", "rays"] = None
+    offset: Annotated[Tensor | None, _REAL, "envs", "rays"] = None
     fill: float | None = None
+    mount: Annotated[Tensor | None, _REAL, "envs", "frames", 10] = None
+    lens: Annotated[Tensor | None, _REAL, "envs", 1, 6] = None
+    depth: bool = False
+    depth_limits: bool = False
+    key: Annotated[Tensor | None, _WORD, "envs", 1, 2] = None
+    origin_jitter: float = 0.0
+    direction_jitter: float = 0.0
+    point_frame: Annotated[Tensor | None, _REAL, "envs", 1, 7] = None
+    planar: bool = False
+    headroom: float = 0.0  # see `ground`
 
     @property
     def geometry(self) -> Geometry:
@@ -79,10 +80,22 @@ class Arguments(NamedTuple):
 
     @property
     def rays(self) -> Rays:
-        limits = self.min_distance, self.max_distance, self.cull_backfaces
-        optional = self.frame_pos, self.frame_quat, self.near, self.far, self.passed, self.active
-        measure = self.gain, self.offset, self.fill
-        return Rays(self.origins, self.directions, *limits, *optional, self.heading, self.columns, *measure)
+        return Rays(*_of_rays(self))
+
+
+PUBLIC = Arguments._fields.index("mount")
+_of_rays = itemgetter(*map(Arguments._fields.index, Rays._fields))
+_PER_ENVIRONMENT: dict[str, tuple[Any, ...]] = {
+    name: hint.__metadata__ for name, hint in Arguments.__annotations__.items() if hasattr(hint, "__metadata__")
+}
+
+
+def schema(names: Sequence[str]) -> str:
+    """These arguments, as torch.library wants them."""
+    hints, defaults = get_type_hints(Arguments), Arguments._field_defaults
+    types = {kind: kind.__name__ for kind in (Tensor, float, int, bool, str)}
+    spelt: dict[Any, str] = types | {kind | None: f"{name}?" for kind, name in types.items()}
+    return ", ".join(f"{spelt[hints[name]]} {name}" + (f"={defaults[name]!r}" if name in defaults else "") for name in names)
 
 
 class Form:
@@ -102,12 +115,12 @@ class Form:
         sizes = {
             "envs": common_size(0, *(getattr(given, name) for name in _PER_ENVIRONMENT)),
             "rays": common_size(1, given.origins, given.directions),
-            "frames": common_size(1, *frame),
+            "frames": common_size(1, *frame, given.mount),
             "bodies": common_size(1, *body),
             "geoms": common_size(1, given.variants),
         }
         self.shape = (sizes["envs"], sizes["frames"] * sizes["rays"])
-        self.bodies = given.poses.bodies
+        self.bodies, self.planar = given.poses.bodies, given.planar
         for name, (dtype, *axes) in _PER_ENVIRONMENT.items():
             if (tensor := getattr(given, name)) is not None:
                 self._check_tensor(name, tensor, dtype, axes, tuple(sizes.get(axis, axis) for axis in axes))
@@ -131,18 +144,18 @@ class Form:
             wanted, here = ", ".join(map(str, axes)), f", here {list(shape)}" * (len(actual) == len(shape))
             raise TorchrayError(f"{name} must have the shape [{wanted}]{here}; got {list(actual)}")
 
-    def allocate(self) -> list[Tensor]:
-        kinds = (OUTPUTS[name] for name in self.outputs)
-        return [torch.empty(self.shape + tail, dtype=dtype, device=self.device) for dtype, tail in kinds]
+    def allocate(self, make: Callable[..., Tensor] = empty) -> list[Tensor]:
+        kinds = (result_kind(name, *self.shape, self.planar) for name in self.outputs)
+        return [make(shape, dtype=dtype, device=self.device) for shape, dtype in kinds]
 
     def check_results(self, results: Sequence[Tensor]) -> None:
         if len(results) != len(self.outputs):
             raise TorchrayError(f"results must hold one tensor for each of {self.outputs}; got {len(results)}")
         for name, result in zip(self.outputs, results, strict=True):
-            dtype, tail = OUTPUTS[name]
+            shape, dtype = result_kind(name, *self.shape, self.planar)
             found = result.dtype, tuple(result.shape), result.device
-            if found != (dtype, self.shape + tail, self.device):
-                raise TorchrayError(f"{name} needs a tensor {dtype, self.shape + tail, self.device}; got {found}")
+            if found != (dtype, shape, self.device):
+                raise TorchrayError(f"{name} needs a tensor {dtype, shape, self.device}; got {found}")
             if not result.is_contiguous():
                 raise TorchrayError(f"{name} needs a contiguous tensor; got one with strides {result.stride()}")
 
@@ -156,6 +169,11 @@ class Form:
                         f"an input of shape {list(tensor.shape)} spans more than {MAX_ELEMENTS:,} elements; "
                         "make it contiguous, or cast in batches"
                     )
+
+
+def result_kind(name: str, envs: int, rays: int, planar: bool = False) -> tuple[tuple[int, ...], torch.dtype]:
+    dtype, tail = OUTPUTS[name]
+    return (envs, *tail, rays) if planar else (envs, rays, *tail), dtype
 
 
 def check_call(envs: int, rays: int) -> None:

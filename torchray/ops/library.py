@@ -1,27 +1,22 @@
 """The ops' schemas, implementations, fakes and rule for vmap."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.ops.arguments import Arguments, Form
+from torchray.ops import ground
+from torchray.ops.arguments import PUBLIC, Arguments, Form, schema
 from torchray.ops.kernels import load_kernel
 from torchray_kernels.query import Geometry, Hits, common_size
 from torchray_kernels.verify import Inconsistent, verify
 
-_QUERY = (
-    "Tensor geoms, Tensor surfaces, Tensor static_tree, Tensor moving, Tensor? body_pos, Tensor? body_quat, "
-    "Tensor origins, Tensor directions, float min_distance, float max_distance, str outputs='distance hit', "
-    "bool cull_backfaces=False, Tensor? frame_pos=None, Tensor? frame_quat=None, Tensor? near=None, Tensor? far=None, "
-    "Tensor? passed=None, Tensor? variants=None, str kernel_name='auto', bool heading=False, int columns=0, "
-    "Tensor? gain=None, Tensor? offset=None, float? fill=None"
-)
+# Those of `cast` are documented. `_sense` is the same with all arguments, and is free to change.
+_QUERIES = {"cast": Arguments._fields[1:PUBLIC], "_sense": Arguments._fields[1:]}
 _library = torch.library.Library("torchray", "DEF")
-_library.define(f"cast({_QUERY}) -> Tensor[]")
-_library.define(f"cast_into(Tensor(a!)[] results, Tensor? active, {_QUERY}) -> ()")
 
 # Checking a layout costs as much as casting a few thousand rays, and a training run has few layouts.
 _KEPT_FORMS = 256
@@ -42,8 +37,8 @@ def check_geometry(geometry: Geometry, variants: Tensor | None) -> int:
 
 
 def _checked(given: Arguments) -> Form:
-    # Less the fill, which needs no check and may be NaN.
-    key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in given[:-1]])
+    # A fill of NaN equals nothing, and needs no check.
+    key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a == a and a for a in given])
     form = _forms.get(key)
     if form is None:
         form = Form(given)
@@ -59,7 +54,11 @@ def _checked(given: Arguments) -> Form:
 
 def _run(form: Form, given: Arguments, results: Sequence[Tensor]) -> None:
     hits = Hits(**dict(zip(form.outputs, results, strict=True)))
-    load_kernel(given.kernel_name, form.device.type)(given.geometry, given.rays, given.poses, hits)
+    kernel = load_kernel(given.kernel_name, form.device.type)
+    if given.headroom:
+        ground.trace(kernel, given.geometry, given.rays, given.poses, hits, given.headroom)
+    else:
+        kernel(given.geometry, given.rays, given.poses, hits)
 
 
 def _cast(*arguments: Any) -> list[Tensor]:
@@ -80,7 +79,7 @@ def _cast_into(results: list[Tensor], *arguments: Any) -> None:
     _run(form, given, results)
 
 
-def _cast_batches(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+def _cast_batches(op: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[list[Tensor], list[int]]:
     """vmap: the batch folds into the environments."""
     if any(axis is not None for axis in axes[:4]):
         raise UnsupportedError("vmap over geometry is not supported; all environments share one scene")
@@ -91,16 +90,23 @@ def _cast_batches(info: Any, axes: Sequence[int | None], *arguments: Any) -> tup
     }
     envs = common_size(1, *batched.values())
     folded = {i: value.expand(-1, envs, *value.shape[2:]).flatten(0, 1) for i, value in batched.items()}
-    results = torch.ops.torchray.cast(*(folded.get(i, value) for i, value in enumerate(arguments)))
+    results = op(*(folded.get(i, value) for i, value in enumerate(arguments)))
     return [result.unflatten(0, (info.batch_size, envs)) for result in results], [0] * len(results)
 
 
-_library.impl("cast", _cast, "CompositeExplicitAutograd")
-_library.impl("cast_into", _cast_into, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "torchray::cast", lambda *arguments: Form(Arguments(None, *arguments)).allocate(), lib=_library
-)
-torch.library.register_fake(
-    "torchray::cast_into", lambda results, *arguments: Form(Arguments(*arguments)).check_results(results), lib=_library
-)
-torch.library.register_vmap("torchray::cast", _cast_batches, lib=_library)
+def _fake(*arguments: Any) -> list[Tensor]:
+    return Form(Arguments(None, *arguments)).allocate(torch.empty)
+
+
+def _fake_into(results: list[Tensor], *arguments: Any) -> None:
+    Form(Arguments(*arguments)).check_results(results)
+
+
+for _name, _query in _QUERIES.items():
+    _library.define(f"{_name}({schema(_query)}) -> Tensor[]")
+    _library.define(f"{_name}_into(Tensor(a!)[] results, Tensor? active, {schema(_query)}) -> ()")
+    for _op, _real, _shapes in ((_name, _cast, _fake), (f"{_name}_into", _cast_into, _fake_into)):
+        _library.impl(_op, _real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchray::{_op}", _shapes, lib=_library)
+    _batches = partial(_cast_batches, getattr(torch.ops.torchray, _name))
+    torch.library.register_vmap(f"torchray::{_name}", _batches, lib=_library)

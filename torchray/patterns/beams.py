@@ -51,6 +51,20 @@ class Beams:
         return tuple(self.azimuth.shape)
 
     @property
+    def settings(self) -> dict[str, Array]:
+        """Arguments that build it again, with each axis along which a table repeats taken once."""
+        tables = {"azimuth": self.azimuth, "elevation": self.elevation}
+        for name, table in tables.items():
+            for axis in range(3):
+                first = table.take([0], axis)
+                other = self.elevation if name == "azimuth" else tables["azimuth"]
+                # One of the two must keep the axis.
+                table = first if (table == first).all() and other.shape[axis] == self.shape[axis] else table
+            tables[name] = table
+        by_column = (self.firing == np.arange(self.shape[2])).all()
+        return tables | ({} if self.origins is None else {"origins": self.origins}) | ({} if by_column else {"firing": self.firing})
+
+    @property
     def directions(self) -> Array:
         level = np.cos(self.elevation)
         return np.stack([level * np.cos(self.azimuth), level * np.sin(self.azimuth), np.sin(self.elevation)], -1)

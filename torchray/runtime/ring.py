@@ -56,6 +56,7 @@ class FrameRing:
             raise FrameError(
                 f"the slots are on {device} and the producer on {self._producer.device}; move it before making the ring"
             )
+        self._producer.note_resets(state)
         if not self._free:
             raise FrameError(
                 f"every slot is held, by frames {sorted(self._held.values())}; release one, or give the ring more slots"
@@ -66,8 +67,6 @@ class FrameRing:
         self._slots[index].check_unmoved()
         for event in events:
             torch.cuda.current_stream(device).wait_event(event)
-        if not isinstance(state, TensorDictBase):
-            raise TorchrayError(f"expected a TensorDict; got {type(state).__name__}")
         self._producer(state.copy(), self._slots[index].tensors)
         self._free.popleft()
         frame = Frame(self._slots[index], self._produced, self._backend, partial(self._retire, index))

@@ -32,10 +32,10 @@ class Scene:
     Geom ids index the per-geom properties, and body ids the body axis of poses. Selecting keeps both.
     """
 
-    __slots__ = ("_encoding", "selection", "variables")
+    __slots__ = ("encoding", "selection", "variables")
 
     def __init__(self, encoding: Encoding, selected: Array, variables: Variables | None = None) -> None:
-        self._encoding, self.selection, self.variables = encoding, selected, variables
+        self.encoding, self.selection, self.variables = encoding, selected, variables
 
     @classmethod
     def from_mujoco(cls, model: Any, *, floating_base: bool = False) -> "Scene":
@@ -122,7 +122,7 @@ class Scene:
             selected &= in_groups(groups, scene.group)
         if any(wanted is not None for wanted in (geoms, bodies, subtrees)):
             selected &= named(geoms, bodies, subtrees)
-        return Scene(self._encoding, selected, self.variables)
+        return Scene(self.encoding, selected, self.variables)
 
     def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = ()) -> "Scene":
         """A scene in which `geoms` can differ between environments, and the height fields in `heights` be replaced.
@@ -135,9 +135,9 @@ class Scene:
             raise TorchrayError("this scene already has variables; declare them all in one call")
         declared = (matching("geom", names, self.geom_names).nonzero()[0].tolist() for names in (geoms, heights))
         return Scene(
-            self._encoding,
+            self.encoding,
             self.selection,
-            Variables(self._encoding, self.selection, limits.environments(num_envs), *declared),
+            Variables(self.encoding, self.selection, limits.environments(num_envs), *declared),
         )
 
     def set_geom(
@@ -181,7 +181,7 @@ class Scene:
     def geometry(self, device: torch.device | str = "cpu") -> Geometry:
         """The four tensors that `torch.ops.torchray` takes. They are shared, so do not change them."""
         variable, surfaces = ((), None) if self.variables is None else (self.variables.ids, self.variables.surfaces)
-        return self._encoding.geometry(self.selection, torch.empty(0, device=device).device, variable, surfaces)
+        return self.encoding.geometry(self.selection, torch.empty(0, device=device).device, variable, surfaces)
 
     def body_id(self, body: str | int) -> int:
         try:
@@ -194,7 +194,7 @@ class Scene:
 
     @property
     def description(self) -> Description:
-        return self._encoding.description
+        return self.encoding.description
 
     @property
     def geom_names(self) -> tuple[str, ...]:
@@ -258,7 +258,7 @@ class Scene:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": PICKLE_VERSION,
-            "encoding": self._encoding,
+            "encoding": self.encoding,
             "selected": self.selection,
             "variables": self.variables,
         }
@@ -266,9 +266,9 @@ class Scene:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
             raise UnsupportedError(f"this scene was pickled in format {state['version']}; upgrade torchray to load it")
-        self._encoding, self.selection, self.variables = state["encoding"], state["selected"], state["variables"]
+        self.encoding, self.selection, self.variables = state["encoding"], state["selected"], state["variables"]
         check_table("selected", self.selection, (len(self.kind),), np.bool_)
-        if self.variables is not None and self.variables.encoding is not self._encoding:
+        if self.variables is not None and self.variables.encoding is not self.encoding:
             raise TorchrayError("the scene's variables belong to another scene")
 
 

@@ -60,7 +60,7 @@ class Variables(DeviceModule):
         self.selected, self.heights = selected, heights or {}
         self.ids = self._checked_ids()
         for name, tensor in (values or self._defaults()).items():
-            setattr(self, name, self._own(tensor))
+            setattr(self, name, self.own(tensor))
         self._check_values()
         self._encode()
 
@@ -107,16 +107,16 @@ class Variables(DeviceModule):
         """Everything in the kernels' layout, from the values above. None of it is pickled."""
         scene, ids = self.encoding.description, list(self.ids)
         records, pool = self.encoding.tables
-        self.variants = self._own(torch.from_numpy(records[ids]).expand(self.num_envs, -1, -1))
-        self.surfaces = self._own(torch.from_numpy(pool.lines)) if self.fields else None
+        self.variants = self.own(torch.from_numpy(records[ids]).expand(self.num_envs, -1, -1))
+        self.surfaces = self.own(torch.from_numpy(pool.lines)) if self.fields else None
         anchor = np.where(scene.body_static[scene.body], scene.body, 0)[ids]
-        self.anchors = self._own(torch.from_numpy(np.c_[scene.body_pos[anchor], scene.body_quat[anchor]]).float())
-        self.mesh_boxes = self._own(torch.from_numpy(np.c_[pool.high - pool.low, pool.high + pool.low] / 2).float())
-        self.mesh_roots = self._own(torch.from_numpy(pool.roots).int())
-        self.mesh_turns = self._own(torch.from_numpy(self.encoding.turns).float())
+        self.anchors = self.own(torch.from_numpy(np.c_[scene.body_pos[anchor], scene.body_quat[anchor]]).float())
+        self.mesh_boxes = self.own(torch.from_numpy(np.c_[pool.high - pool.low, pool.high + pool.low] / 2).float())
+        self.mesh_roots = self.own(torch.from_numpy(pool.roots).int())
+        self.mesh_turns = self.own(torch.from_numpy(self.encoding.turns).float())
         kinds = [scene.kind[geom] for geom in ids]
-        self.is_plane, self.is_mesh = (self._own(torch.from_numpy(np.isin(kinds, kind))) for kind in ("plane", "mesh"))
-        self.size_terms = self._own(
+        self.is_plane, self.is_mesh = (self.own(torch.from_numpy(np.isin(kinds, kind))) for kind in ("plane", "mesh"))
+        self.size_terms = self.own(
             torch.from_numpy(np.array([_size_terms(kind) for kind in kinds], bool)).view(-1, 3, 3)
         )
         self._update(slice(0, len(self.geoms)))

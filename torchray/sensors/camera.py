@@ -1,6 +1,6 @@
 """`DepthCamera`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, Unpack
 
@@ -8,25 +8,22 @@ import torch
 from torch import Tensor
 
 from torchray import checks, rotations
+from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.module import update_rows
-from torchray.nn.clock import Tick
-from torchray.nn.image import Crop
-from torchray.nn.stage import Reading
+from torchray.ops import rays as in_torch
+from torchray.reading import IMAGE
 from torchray.scene import Scene
-from torchray.sensors.aim import Aim
-from torchray.sensors.keyed import Tensors
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
-from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import FRAMES, Scan, Sensor, SensorOptions
-from torchray_kernels import layout
+from torchray.sensors.rig import Placement
+from torchray.sensors.sensor import Aim, Sensor, SensorOptions
 
 
 class DepthCamera(Sensor):
     """Writes images [envs, channels, H, W], row 0 at the top: each of `outputs`, and "valid".
 
-    "depth" is measured along the optical axis and "range" along the ray; `limit` says which `max_distance` bounds.
+    "depth" is measured along the optical axis and "range" along the ray; `limit` says which of them `min_distance`,
+    `blind_distance` and `max_distance` bound.
     "point" and "normal" have three channels, in `frame`. "geom_id", "body_id" and "face_id" are -1 where invalid.
     With `nominal_axis`, depth is measured along the axis that the camera would have without its randomization.
     """
@@ -48,66 +45,62 @@ class DepthCamera(Sensor):
         if not isinstance(lens, Pinhole):
             raise TorchrayError(f"lens must be a Pinhole, such as Pinhole.from_fov(...); got {type(lens).__name__}")
         self.lens, self.nominal_axis = lens, bool(nominal_axis)
-        self.limit, self.frame = (
-            checks.choice("limit", limit, ("range", "depth")),
-            checks.choice("frame", frame, FRAMES),
-        )
-        self._measure = next((name for name in self.outputs if name in ("depth", "range")), "range")
-        if limit == "depth":
-            self.caster.max_distance = layout.MAX_LENGTH
-        errors = self.randomize
-        self.varies = bool(errors.focal_length or errors.principal_point)
-        if self.varies and self.clock is not None:
-            self.lens_bounds = self._own(
-                torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point], dtype=torch.float32)
-            )
-            self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3, dtype=torch.float32))
-        self._set_pixels(lens._pixels())
-        if ("depth" in self.outputs or limit == "depth") and ((self.cosines <= 0) & self.directions.any(-1)).any():
+        self.limit = checks.choice("limit", limit, ("range", "depth"))
+        self._set_pixels(lens.pixels())
+        self.has_depth = not ((self.directions[..., 0] <= 0) & self.directions.any(-1)).any()
+        if ("depth" in self.outputs or limit == "depth") and not self.has_depth:
             raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
-
-    def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"lens": asdict(self.lens), "limit": self.limit}
+        errors, self.distorts = self.randomize, bool(lens.radial_tangential or lens.fisheye)
+        self.varies = bool(errors.focal_length or errors.principal_point)
+        if self.varies and self.num_envs is not None:
+            bounds = errors.focal_length, errors.principal_point, errors.principal_point
+            self.lens_bounds = self.own(torch.tensor(bounds, dtype=torch.float32))
+            self.lens_errors = self.hold("lens_errors", (self.num_envs, 1, 3))
+        self.casts_points = frame == "world" or not (self.varies and self.distorts)
+        self.origins = self.own(torch.zeros(1, 1, 3, dtype=torch.float32))
+        self.plain_lens = self.own(torch.tensor([[[1, 0, 0, 1, 0, 0]]], dtype=torch.float32))
+        measures = (*(name for name in self.outputs if name in ("depth", "range")), "depth" if self.has_depth else "range")
+        self._finish(measures[0], IMAGE, (1, lens.height, lens.width), frame)
 
     def _set_pixels(self, pixels: Tensor) -> None:
-        self.shape = (1, *pixels.shape[:2])
-        directions = self.lens._unproject(pixels).reshape(1, -1, 3).float()
-        self.pixels, self.directions = self._own(pixels.reshape(1, -1, 2).float()), self._own(directions)
-        self.cosines, self.origin = self._own(directions[..., 0]), self._own(torch.zeros(1, 1, 3, dtype=torch.float32))
-        self._allocate()
+        self.pixels = self.own(pixels.reshape(1, -1, 2).float())
+        self.directions = self.own(self.lens.unproject(pixels).reshape(1, -1, 3).float())
+        self.cosines = self.own(self.directions[..., 0])
 
-    def _crop(self, crop: Crop) -> None:
-        """From now on, cast only the pixels that this crop keeps."""
-        self._set_pixels(self.lens._pixels()[crop._window(self._blank("valid", 0))])
+    def narrow(self, window: Callable[[Tensor], Tensor]) -> None:
+        """Cast only the pixels that `window` keeps of an image. For a pipeline's source, before it is prepared."""
+        pixels = window(self.lens.pixels().movedim(-1, 0)).movedim(0, -1)
+        self._set_pixels(pixels)
+        self.description = self.description.replace(shape=(1, *pixels.shape[:2]))
 
-    def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
-        directions, cosines = self.directions, self.cosines
+    def spec(self) -> dict[str, Any]:
+        return super().spec() | {"lens": asdict(self.lens), "limit": self.limit}
+
+    def limits(self) -> tuple[Tensor, Tensor]:
+        (least, most), cosines = super().limits(), self.cosines.reshape(self.shape).clamp(min=1e-9)
+        if self.limit == self.description.quantity:
+            return least, most
+        return (least * cosines, most * cosines) if self.limit == "range" else (least / cosines, most / cosines)
+
+    def aim(self, placed: Placement, tick: Tick | None) -> Aim:
+        directions, (bend, axis) = self.directions, self.plain_lens.chunk(2, -1)
+        varies, turns = self.varies and tick is not None, self.nominal_axis and placed.turn is not None
         if self.varies and tick is not None:
-            errors = update_rows(
-                self.lens_errors, tick.reset, (2 * torch.rand_like(self.lens_errors) - 1) * self.lens_bounds
-            )
-            directions = self.lens._unproject((self.pixels - errors[..., 1:]) / (1 + errors[..., :1]))
-            cosines = directions[..., 0]
-        if self.nominal_axis and self.rig.randomized:
-            cosines = rotations.rotate(rotations.from_rpy(self.rig.errors[:, :, 1]), directions)[..., 0]
-        far = self.max_distance / cosines.clamp(min=1e-9) if self.limit == "depth" else None
-        rays = Rays(*self._jittered(Rays(self.origin, directions), tick), *frames, far=far, columns=self.shape[-1])
-        return Aim(
-            rays, Rays(self.origin, self.directions), cosines if self._measure == "depth" else None, cosines=cosines
-        )
-
-    def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
-        if name not in ("depth", "range"):
-            return super()._output(name, scan, reading, outputs)
-        distance = self._distance(scan, reading)
-        value = distance * scan.aim.cosines if name == "depth" else distance
-        return torch.where(reading.valid, value.reshape(reading.value.shape), self.fill)
-
-    def _arrange_vectors(self, vectors: Tensor) -> Tensor:
-        return vectors.mT.reshape(vectors.shape[0], 3, *self.shape[1:])
-
-    def _limits(self) -> tuple[Tensor, Tensor]:
-        least, most = super()._limits()
-        cosines = self.cosines.reshape(self.shape)
-        most = most / cosines.clamp(min=1e-9) if self.limit == "depth" else most
-        return (least * cosines, most * cosines) if self._measure == "depth" else (least, most)
+            errors = tick.ledger.update(self.lens_errors, tick.reset, (2 * tick.uniform(1, 3) - 1) * self.lens_bounds)
+            zoom = 1 / (1 + errors[..., :1])
+            if self.distorts:
+                directions = self.lens.unproject((self.pixels - errors[..., 1:]) * zoom)
+            else:
+                bend = torch.cat([zoom, errors[..., 1:2] * zoom / self.lens.fx, errors[..., 2:] * zoom / self.lens.fy], -1)
+        if self.nominal_axis and placed.turn is not None:
+            axis = rotations.rotate(rotations.conjugate(placed.turn), axis)
+        is_depth, optics = self.description.quantity == "depth", dict[str, Any]()
+        if varies or turns or self.limit == "depth":
+            lens = torch.cat(torch.broadcast_tensors(bend, axis), -1)
+            optics = {"lens": lens, "depth": is_depth, "depth_limits": self.limit == "depth"}
+        elif is_depth:
+            optics = {"gain": self.cosines}
+        rays = self._rays(placed, tick, directions, columns=self.shape[-1], **optics)
+        # The other of depth and range comes from these, and so does the depth that noise may need.
+        needed = "range" in self.outputs if is_depth else self.has_depth and (self._spoilt or "depth" in self.outputs)
+        return Aim(rays, self.directions, {"cosine": in_torch.cosines(rays)} if needed else {})

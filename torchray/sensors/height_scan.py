@@ -6,18 +6,25 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from torchray import checks, limits
+from torchray import checks, limits, rotations
 from torchray.checks import Array
+from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.nn.clock import Tick
+from torchray.ops import rays as in_torch
 from torchray.scene import Scene
 from torchray.scene.surfaces import lengths
-from torchray.sensors.aim import Aim
 from torchray.sensors.mount import Mount
-from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import Sensor, SensorOptions, fingerprint
+from torchray.sensors.rig import Placement
+from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
 from torchray_kernels import layout
+from torchray_kernels.query import Rays
+
+# How far above a ray's start the surface is sought. It follows the scene's height, since it costs precision.
+HEADROOM = (8.0, 100.0)
+# The sine of the steepest x axis, at rest, that a mount takes its heading from.
+STEEP = 3**0.5 / 2
 
 
 def _row_length(points: Array) -> int:
@@ -29,17 +36,29 @@ def _row_length(points: Array) -> int:
     return 0
 
 
+def _height_of(scene: Scene) -> float:
+    """From the lowest of its static geoms to the highest, or across its largest moving one."""
+    records = scene.geometry().geoms.view(torch.float32).numpy()[scene.selection].astype(float)
+    up, half, centre = (records[:, at : at + 3] for at in (layout.GEOM_ROTATION + 6, layout.GEOM_HALF, layout.GEOM_CENTRE))
+    half = half * (np.array(scene.kind)[scene.selection] != "plane")[:, None]
+    middle, reach = records[:, layout.GEOM_POSITION + 2] + (up * centre).sum(1), (np.abs(up) * half).sum(1)
+    static = scene.static.numpy()[scene.selection]
+    span = np.ptp(np.r_[(middle + reach)[static], (middle - reach)[static]]) if static.any() else 0.0
+    return float(max(span, 2 * np.linalg.norm(half[~static], axis=1).max(initial=0)))
+
+
 class HeightScan(Sensor):
     """Writes "height" [envs, points]: how far the mount is above the surface under each point. With a list of mounts
-    it is [envs, mounts, points]. Where nothing lies within `max_distance` below, it reads that, the largest drop.
+    it is [envs, mounts, points]. Where nothing lies within `max_distance` below the mount, it reads that, the largest
+    drop. A point that starts in the ground reads the surface above it.
 
     `points` are [n, 2] or [n, 3] around the mount. `alignment` says what they turn with: its "heading", its "full"
-    rotation, or nothing ("world"). Rays start `lift` higher, along the world's vertical, so that they see ground
-    above the mount. They go straight down, unless `tilt_rays` turns them with a fully aligned mount.
+    rotation, or nothing ("world"). Rays go straight down, unless `tilt_rays` turns them with a fully aligned mount.
+    They start `lift` further back, so that they see what stands above the mount.
     "point" and "normal" are in the world frame.
     """
 
-    _measure = "height"
+    casts_points = False
 
     def __init__(
         self,
@@ -56,14 +75,11 @@ class HeightScan(Sensor):
     ) -> None:
         mounts: Any = mount if isinstance(mount, list | tuple) else [mount]
         super().__init__(scene, mounts, max_distance, outputs, ("height",), **options)
-        self.alignment, self.tilt_rays = (
-            checks.choice("alignment", alignment, ("heading", "full", "world")),
-            bool(tilt_rays),
-        )
+        self.alignment = checks.choice("alignment", alignment, ("heading", "full", "world"))
+        self.tilt_rays = bool(tilt_rays)
         if tilt_rays and alignment != "full":
             raise TorchrayError(f"tilt_rays needs alignment='full'; got {alignment!r}")
         self.lift = checks.number("lift", lift, least=0, most=layout.MAX_LENGTH - self.max_distance)
-        self.caster.max_distance += self.lift
         limits.check("the scan", limits.elements(points) // 3 * len(mounts), "rays")
         offsets = lengths("points", points, ("n", "2 or 3"))
         if not len(offsets) or offsets.shape[1] not in (2, 3):
@@ -72,45 +88,61 @@ class HeightScan(Sensor):
             )
         limits.check("the scan", len(offsets) * len(mounts), "rays")
         offsets = np.pad(offsets, [(0, 0), (0, 3 - offsets.shape[1])])
-        self.shape = (len(offsets),) if isinstance(mount, Mount) else (len(mounts), len(offsets))
-        self.points, self.down = (
-            self._own(torch.from_numpy(offsets).float()[None]),
-            self._own(torch.tensor([[[0.0, 0, -1]]], dtype=torch.float32)),
-        )
-        self.columns = _row_length(offsets)
-        self.level = self._own(torch.tensor([[[1.0, 0, 0, 0]]], dtype=torch.float32))
-        self.level_offset = self._own(-(self.lift + self.points[..., 2]).repeat(1, len(mounts)))
-        self._allocate()
+        if scene.description.native is None:
+            self.headroom = float(np.clip(_height_of(scene) + 1, *HEADROOM) - min(offsets[:, 2].min(), 0))
+        self.columns, self.level = _row_length(offsets), not np.ptp(offsets[:, 2])
+        self.points = self.own(torch.from_numpy(offsets).float()[None])
+        self.down = self.own(torch.tensor([[[0, 0, -1]]], dtype=torch.float32))
+        self.origins = self.own(self.points - (self.lift + self.headroom) * self.down)
+        self.offset = self.own(-self.origins[:, : 1 if self.level else None, 2])
+        self.reach = min(max(self.max_distance - float(self.offset.min()), 0), layout.MAX_LENGTH)
+        self.steep = self.rig.live_mounts is not None or bool(self._is_steep(self.rig.nominal())[1].any())
+        several = not isinstance(mount, Mount)
+        self._finish("height", ("mount",) * several + ("point",), (len(mounts),) * several + (len(offsets),), "world")
 
-    def _settings(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, Any]:
         own = {"alignment": self.alignment, "lift": self.lift, "tilt_rays": self.tilt_rays}
-        return super()._settings() | own | {"pattern": {"shape": self.shape, "fingerprint": fingerprint(self.points)}}
+        return super().spec() | own | {"pattern": {"shape": self.shape, "fingerprint": fingerprint(self.points)}}
 
-    def _rigid(self) -> bool:
-        pos, quat = self.rig.nominal()
-        return self.alignment == "heading" and not pos.any() and not quat[..., 1:].any()
+    def limits(self) -> tuple[Tensor, Tensor]:
+        least, most = super().limits()
+        return torch.full_like(least, -layout.MAX_LENGTH), most
 
-    def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
-        nominal = Rays(self.points, self.down)
-        origins, directions = self._jittered(nominal, tick)
-        pos = frames.pos - self.lift * self.down if self.lift else frames.pos
-        if self.alignment != "full":
-            heading = self.alignment == "heading"
-            rays = Rays(
-                origins, directions, pos, frames.quat if heading else self.level, heading=heading, columns=self.columns
-            )
-            return Aim(rays, nominal, None, self.level_offset)
-        offsets, tilted = Rays(self.points, self.down, torch.zeros_like(pos), frames.quat).in_world()
-        offset = -(self.lift + offsets[..., 2])
-        rays = Rays(origins, directions, pos, frames.quat, columns=self.columns)
-        if self.tilt_rays:
-            return Aim(rays, nominal, -tilted[..., 2], offset)
-        repeats = pos.shape[1] if directions.shape[1] > 1 else 1
-        return Aim(Rays(rays.in_world()[0], directions.repeat(1, repeats, 1)), nominal, None, offset)
+    def _is_steep(self, nominal: Tensor) -> tuple[Tensor, Tensor]:
+        """The mounts' rotations with their bodies at rest, and whether their x axes then point up or down."""
+        at_rest = rotations.multiply(self.rig.rest_quat, nominal[..., 3:])
+        return at_rest, rotations.rotate(at_rest, self.down.flip(-1))[..., 2:].abs() > STEEP
 
-    @property
-    def _reach(self) -> float:
-        return self.caster.max_distance
+    def _levelled(self, placed: Placement) -> Tensor:
+        """A steep x axis swings right round when its body nods, so such a mount is turned up about its y axis."""
+        at_rest, steep = self._is_steep(placed.nominal)
+        level = rotations.multiply(rotations.conjugate(at_rest), rotations.heading(at_rest, by_y=True))
+        pos, quat, drift = placed.mount.expand(max(len(level), len(placed.mount)), -1, -1).split([3, 4, 3], -1)
+        return torch.cat([pos, torch.where(steep, rotations.multiply(quat, level), quat), drift], -1)
 
-    def _limits(self) -> tuple[Tensor, Tensor]:
-        return torch.tensor(-layout.MAX_LENGTH, device=self.device, dtype=torch.float32), super()._limits()[1]
+    def aim(self, placed: Placement, tick: Tick | None) -> Aim:
+        if self.alignment == "heading" and self.steep:
+            placed = placed._replace(mount=self._levelled(placed))
+        rays = self._rays(placed, tick, self.down, columns=self.columns, heading=self.alignment == "heading")
+        if self.alignment == "heading" and not self.randomize.direction_jitter_deg:
+            far = None if self.level else self.max_distance - self.offset
+            reach = max(self.reach, self.min_distance)
+            return Aim(rays._replace(max_distance=reach, far=far, offset=self.offset), self.down)
+        return Aim(self._one_by_one(rays), self.down)
+
+    def _one_by_one(self, rays: Rays) -> Rays:
+        """In the world, for what the op's frames cannot say."""
+        pos, quat = (part[:, :, None] for part in in_torch.frames(rays))
+        turns = {"full": quat, "heading": rotations.heading(quat), "world": rotations.multiply(rotations.conjugate(quat), quat)}
+        turn, (origins, directions) = turns[self.alignment], in_torch.in_frames(rays._replace(origins=self.points))
+        axis = rotations.rotate(turn, self.down) if self.tilt_rays else self.down
+        directions = normalize(rotations.rotate(turn, directions) if self.tilt_rays else directions, dim=-1)
+        origins = pos + rotations.rotate(turn, origins) - self.lift * axis - self.headroom * directions
+        offset = ((self.lift + self.headroom) * axis - rotations.rotate(turn, self.points))[..., 2]
+        gain = -axis[..., 2].expand_as(offset)
+        # A ray that does not descend has no height to end at.
+        far = torch.where(gain > 1e-6, (self.max_distance - offset) / gain.clamp(min=1e-6), self.reach).detach()
+        far, gain, offset = (part.flatten(1) for part in (far, gain, offset))
+        origins, directions = origins.flatten(1, 2), directions.expand_as(origins).flatten(1, 2)
+        limits = self.min_distance, layout.MAX_LENGTH, self.cull_backfaces
+        return Rays(origins, directions, *limits, far=far, columns=self.columns, gain=gain, offset=offset, fill=self.fill)

@@ -1,63 +1,106 @@
 """Modules that read and write a TensorDict under keys that can be renamed."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchray import checks
+from torchray.clock import TIME_KEYS
 from torchray.contract.protocols import Key as Key
 from torchray.errors import TorchrayError
-from torchray.module import DeviceModule
+from torchray.settings import Configured
 
 Tensors = dict[str, Tensor]
-# Keys that a state may leave out.
-OPTIONAL = ("reset", "step", "due")
+MASKS = ("fresh", "valid")
 
 
-class KeyedModule(DeviceModule, TensorDictModuleBase):
-    """`_compute` sees plain tensors under their standard names; `in_keys` and `out_keys` say where they live."""
+def checked_key(key: Any) -> Key:
+    if isinstance(key, tuple | list) and key:
+        parts = [part for item in map(checked_key, key) for part in as_tuple(item)]
+        return tuple(parts) if len(parts) > 1 else parts[0]
+    if not isinstance(key, str):
+        raise TorchrayError(f"a key is a string, or a tuple of strings for a nested one; got {key!r:.200}")
+    return key
 
-    def _declare(self, reads: Sequence[str], writes: Sequence[str], keys: Mapping[str, Key] | None) -> None:
-        renamed = dict(keys or {})
-        for name in renamed:
-            checks.choice("a key to rename", name, dict.fromkeys([*reads, *writes, "body_pos", "body_quat"]))
-        self._reads, self._writes = tuple(reads), tuple(writes)
-        self.in_keys = [renamed.get(name, name) for name in reads]
-        self.out_keys = [renamed.get(name, name) for name in writes]
-        if len(set(self.out_keys)) < len(writes):
-            raise TorchrayError(f"keys sends two outputs to one key: {self.out_keys}")
 
-    def _renames(self) -> dict[str, Key]:
-        return dict(zip(self._reads + self._writes, self.in_keys + self.out_keys_source, strict=True))
+def as_tuple(key: Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
 
-    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        raise NotImplementedError
 
-    def _inputs(self, state: TensorDictBase) -> Tensors:
+def renamed(names: Sequence[str], keys: Mapping[str, Key] | None, first: str | None = None) -> dict[str, Key]:
+    """The key of each name. Unless they are renamed themselves, the masks follow the output `first`."""
+    if keys is not None and not isinstance(keys, Mapping):
+        raise TorchrayError(f"keys must map names to keys, such as {{'depth': 'front'}}; got {keys!r:.200}")
+    allowed = dict.fromkeys([*names, "body_pos", "body_quat"])
+    given = {checks.choice("a key to rename", name, allowed): checked_key(key) for name, key in (keys or {}).items()}
+    if first in given:
+        *nest, last = as_tuple(given[first])
+        given = {mask: checked_key([*nest, mask if last == first else f"{last}_{mask}"]) for mask in MASKS} | given
+    return {name: given.get(name, name) for name in names}
+
+
+class KeyedModule(Configured, TensorDictModuleBase):
+    """The work is done on plain tensors under their standard names; `in_keys` and `out_keys` say where they live."""
+
+    def declare(self, reads: Sequence[Mapping[str, Key]], writes: Mapping[Any, Key]) -> None:
+        """`reads` has the keys of each of its sources."""
+        self.in_keys = list(dict.fromkeys(key for keys in reads for key in keys.values()))
+        self._reads = tuple({name: self.in_keys.index(key) for name, key in keys.items()} for keys in reads)
+        self._writes, taken = tuple(writes), [as_tuple(key) for key in self.in_keys]
+        for key in map(as_tuple, writes.values()):
+            for other in taken:
+                if key[: len(other)] == other[: len(key)]:
+                    raise TorchrayError(
+                        f"two things would be kept under the key {checked_key(min(key, other, key=len))!r}; "
+                        "rename one with keys=, such as keys={'depth': ('front', 'depth')}"
+                    )
+            taken.append(key)
+        self.out_keys = list(writes.values())
+
+    def reads(self, source: int = 0) -> dict[str, Key]:
+        return {name: self.in_keys[index] for name, index in self._reads[source].items()}
+
+    @property
+    def writes(self) -> dict[Any, Key]:
+        return dict(zip(self._writes, self.out_keys_source, strict=True))
+
+    def keys_of(self, name: str) -> list[Key]:
+        """Wherever it looks for this input."""
+        return list(dict.fromkeys(self.in_keys[reads[name]] for reads in self._reads if name in reads))
+
+    def inputs(self, state: TensorDictBase, source: int = 0, only: Sequence[str] | None = None) -> Tensors:
         if not isinstance(state, TensorDictBase):
             raise TorchrayError(f"expected a TensorDict with the keys {self.in_keys}; got {type(state).__name__}")
-        batch = state.batch_size
-        if len(batch) != 1:
-            raise TorchrayError(f"the state needs batch_size=[envs]; got {list(batch)}")
+        if len(state.batch_size) != 1:
+            raise TorchrayError(f"the state needs batch_size=[envs]; got {list(state.batch_size)}")
         inputs = {}
-        for name, key in zip(self._reads, self.in_keys, strict=True):
+        for name, key in self.reads(source).items():
+            if only is not None and name not in only:
+                continue
             value = state.get(key, None)
             if value is not None:
                 inputs[name] = value
-            elif name not in OPTIONAL:
+            # A key of time may be left out, unless it was asked for by name.
+            elif name not in TIME_KEYS or key != name:
                 raise TorchrayError(
                     f"the state has no {key!r}; add it, or name another key with keys={{{name!r}: ...}}"
                 )
         return inputs
 
-    def forward(self, state: TensorDictBase) -> TensorDictBase:
-        """Write the outputs into `state`, and return it."""
-        return self._store(state, self._compute(self._inputs(state), state.batch_size[0]))
-
-    def _store(self, state: TensorDictBase, outputs: Tensors) -> TensorDictBase:
+    def store(self, state: TensorDictBase, outputs: Mapping[Any, Tensor]) -> TensorDictBase:
         for name, key in zip(self._writes, self.out_keys_source, strict=True):
             if name in outputs:
                 state.set(key, outputs[name])
         return state
+
+    def stored(self) -> dict[str, Any]:
+        return super().stored() | {"keys": (self.in_keys, self.out_keys_source, self.out_keys)}
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        super().restore(stored)
+        self.in_keys, self.out_keys, selected = stored["keys"]
+        if selected != self.out_keys:
+            self.select_out_keys(*selected)

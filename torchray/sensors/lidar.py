@@ -6,21 +6,18 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchray import checks, limits, rotations
 from torchray.checks import Array
+from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.module import update_rows
-from torchray.nn.clock import Tick
-from torchray.nn.stage import Reading
+from torchray.ops import rays as in_torch
 from torchray.patterns import Beams
 from torchray.scene import Scene
-from torchray.sensors.aim import Aim
-from torchray.sensors.keyed import Tensors
 from torchray.sensors.mount import Mount
-from torchray.sensors.rays import Frames, Rays
-from torchray.sensors.sensor import FRAMES, Scan, Sensor, SensorOptions, fingerprint
+from torchray.sensors.rig import Placement
+from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
+from torchray_kernels.query import Rays
 
 
 class Lidar(Sensor):
@@ -33,8 +30,6 @@ class Lidar(Sensor):
     With `sweep` above 0, the beams fire over that fraction of the time since the last frame, ending now, each from
     the sensor's pose at its own moment.
     """
-
-    _measure = "range"
 
     def __init__(
         self,
@@ -54,82 +49,55 @@ class Lidar(Sensor):
             raise TorchrayError(
                 f"beams must come from torchray.patterns, such as patterns.vlp16(); got {type(beams).__name__}"
             )
-        self.frame, self.sweep = checks.choice("frame", frame, FRAMES), checks.probability("sweep", sweep)
-        self.scans, self.shape = beams.shape[0], beams.shape[1:]
-        self._needs_state("a scan that moves on each frame", self.scans > 1)
-        self._needs_state("sweep", self.sweep > 0)
-        self.directions = self._own(torch.from_numpy(beams.directions).float().flatten(1, 2))
+        self.sweep, self.scans = checks.probability("sweep", sweep), beams.shape[0]
+        self.needs_state("a scan that moves on each frame", self.scans > 1)
+        self.needs_state("sweep", self.sweep > 0)
+        self.directions = self.own(torch.from_numpy(beams.directions).float().flatten(1, 2))
         origins = np.zeros((1, 1, 3)) if beams.origins is None else beams.origins
-        self.origins = self._own(torch.from_numpy(origins).float().reshape(1, -1, 3))
+        self.origins = self.own(torch.from_numpy(origins).float().reshape(1, -1, 3))
         if (sectors is not None) != ("sectors" in self.outputs):
             raise TorchrayError("give both sectors=, their number, and 'sectors' among the outputs, or neither")
+        counts: tuple[int, ...] = ()
         if sectors is not None:
-            counts = sectors if isinstance(sectors, tuple | list) and len(sectors) == 2 else (sectors,)
-            self.sectors = tuple(checks.whole("sectors", count, least=1) for count in counts)
-            limits.check("sectors", math.prod(self.sectors), "rays")
-            self.sector_of = self._own(torch.from_numpy(_sector_of(beams, *(1, *self.sectors)[-2:])).flatten(1))
-        if self.clock is not None:
-            self.first_scan = self._own(torch.zeros(self.clock.num_envs, dtype=torch.int64))
-            self.sweep_start, self.sweep_end = (
-                self._own(torch.zeros(self.clock.num_envs, 1, 7, dtype=torch.float32)) for _ in range(2)
-            )
-        if self.sweep:
+            given = sectors if isinstance(sectors, tuple | list) and len(sectors) == 2 else (sectors,)
+            counts = tuple(checks.whole("sectors", count, least=1) for count in given)
+            limits.check("sectors", math.prod(counts), "rays")
+            self.sector_of = self.own(torch.from_numpy(_sector_of(beams, *(1, *counts)[-2:])).flatten(1))
+        if self.scans > 1 and self.num_envs is not None:
+            self.first_scan = self.hold("first_scan", [self.num_envs], torch.int64)
+        if self.sweep and self.num_envs is not None:
+            # The sensor's pose at the frame before this one, and at this one.
+            self.sweep_start, self.sweep_end = (self.hold(name, (self.num_envs, 1, 7)) for name in ("sweep_start", "sweep_end"))
             moments, firing = np.unique(beams.firing, return_inverse=True)
-            self.firing = self._own(torch.from_numpy(firing.ravel()))
-            self.moments = self._own(
-                torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None]
-            )
-        self._allocate()
+            self.firing = self.own(torch.from_numpy(firing.ravel()))
+            self.moments = self.own(torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None])
+        self.casts_points = frame == "world" or not self.sweep
+        self._finish("range", ("ring", "column"), beams.shape[1:], frame, sectors=counts)
 
-    def _settings(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, Any]:
         pattern = {"shape": (self.scans, *self.shape), "fingerprint": fingerprint(self.directions + self.origins)}
-        return super()._settings() | {"pattern": pattern}
+        return super().spec() | {"pattern": pattern}
 
-    def _rigid(self) -> bool:
-        return self.scans == 1 and not self.sweep
-
-    def _current(self, table: Tensor, tick: Tick | None) -> Tensor:
-        """Each environment's row of a table by scan."""
-        return (
-            table
-            if self.scans == 1 or tick is None
-            else table.index_select(0, (self.first_scan + tick.frame) % self.scans)
-        )
-
-    def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
+    def aim(self, placed: Placement, tick: Tick | None) -> Aim:
+        tables = [self.directions, *([self.sector_of] if self.description.sectors else [])]
         if self.scans > 1 and tick is not None:
-            update_rows(self.first_scan, tick.reset, torch.randint_like(self.first_scan, self.scans))
-        nominal = Rays(self.origins, self._current(self.directions, tick))
-        origins, directions = self._jittered(nominal, tick)
-        if not self.sweep or tick is None:
-            return Aim(Rays(origins, directions, *frames, columns=self.shape[-1]), nominal)
-        now = torch.cat(frames, -1)
-        start = update_rows(self.sweep_start, tick.advance, torch.where(tick.reset[:, None, None], now, self.sweep_end))
-        self.sweep_end.copy_(now.detach())
-        pos = (start[..., :3] + self.moments * (frames.pos - start[..., :3])).index_select(1, self.firing)
-        quat = rotations.slerp(start[..., 3:], frames.quat, self.moments).index_select(1, self.firing)
-        swept = Rays(pos + rotations.rotate(quat, origins), rotations.rotate(quat, directions), columns=self.shape[-1])
-        return Aim(swept, nominal)
+            first = tick.ledger.update(self.first_scan, tick.reset, tick.whole(0, self.scans - 1))
+            directions, *sector = (table.index_select(0, (first + tick.frame) % self.scans) for table in tables)
+        else:
+            directions, *sector = (table[:1] for table in tables)
+        rays = self._rays(placed, tick, directions, columns=self.shape[-1])
+        swept = self._swept(rays, tick) if self.sweep and tick is not None else rays
+        return Aim(swept, directions, {"sector": sector[0]} if sector else {})
 
-    def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
-        if name != "sectors":
-            return super()._output(name, scan, reading, outputs)
-        ranges = torch.where(reading.valid, reading.value, torch.inf).flatten(1)
-        sector = self._current(self.sector_of, scan.tick).expand_as(ranges)
-        nearest = ranges.new_full((ranges.shape[0], math.prod(self.sectors)), torch.inf).scatter_reduce(
-            1, sector, ranges, "amin"
-        )
-        nearest = nearest.unflatten(1, self.sectors)
-        if self.outputs[0] == name:
-            outputs["valid"] = nearest < torch.inf
-        return torch.where(nearest < torch.inf, nearest, self.fill)
-
-    def _blank(self, name: str, envs: int) -> Tensor:
-        return (
-            torch.zeros(envs, *self.sectors, device=self.device, dtype=torch.float32)
-            if name == "sectors"
-            else super()._blank(name, envs)
-        )
+    def _swept(self, rays: Rays, tick: Tick) -> Rays:
+        """In the world, each from the pose at its own moment."""
+        ledger = tick.ledger
+        now = ledger.update(self.sweep_end, tick.due, torch.cat(in_torch.frames(rays), -1))
+        start = ledger.update(self.sweep_start, tick.advance, torch.where(tick.reset[:, None, None], now, self.sweep_end))
+        pos = (start[..., :3] + self.moments * (now - start)[..., :3]).index_select(1, self.firing)
+        quat = rotations.slerp(start[..., 3:], now[..., 3:], self.moments).index_select(1, self.firing)
+        origins, directions = (rotations.rotate(quat, part[:, 0]) for part in in_torch.in_frames(rays))
+        return rays._replace(origins=pos + origins, directions=directions, frame_pos=None, frame_quat=None, mount=None, key=None)
 
 
 def _sector_of(beams: Beams, bands: int, slices: int) -> Array:
@@ -137,4 +105,4 @@ def _sector_of(beams: Beams, bands: int, slices: int) -> Array:
     around = np.floor((np.pi - beams.azimuth) / (2 * np.pi) * slices + 1e-6) % slices
     below = (beams.elevation.max() - beams.elevation) / max(np.ptp(beams.elevation), 1e-12)
     sector: Array = np.minimum(np.floor(below * bands + 1e-6), bands - 1) * slices + around
-    return sector.astype(np.int64)
+    return sector.astype(np.int32)

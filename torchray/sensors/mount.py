@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchray import checks, rotations
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.module import DeviceModule
 from torchray.scene import Scene
 from torchray.scene.description import Attachment, Camera
 from torchray.scene.surfaces import lengths
+from torchray.settings import Configured
 
 # The rotation from our sensor frame (x forward, y left, z up) to each convention's.
 CONVENTIONS = {
@@ -20,49 +20,71 @@ CONVENTIONS = {
 }
 
 
-class Mount(DeviceModule):
+class Mount(Configured):
     """A pose in a body. `convention` says which way the sensor looks in that pose.
 
-    `pos` and `quat` may be float32 tensors, [3] and [4] or with a row per environment. Those are kept and not copied,
-    so they can be learned or changed in place.
+    The rotation is `quat`, or `rpy_deg`: a roll about x, then a pitch about the fixed y, then a yaw about the fixed z.
+    A positive pitch looks down. `pos` and `quat` may be float32 tensors, [3] and [4] or with a row per environment.
+    Those are kept and not copied, so they can be learned or changed in place.
     """
 
+    pos: Tensor
+    quat: Tensor
+
     def __init__(
-        self, body: str | int, *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), convention: str = "world"
+        self,
+        body: str | int,
+        *,
+        pos: Any = (0, 0, 0),
+        quat: Any = None,
+        rpy_deg: Any = None,
+        convention: str = "world",
+        kind: str = "body",
     ) -> None:
         super().__init__()
-        self.body, self.kind = body, "body"
+        self.body, self.kind = body, checks.choice("kind", kind, ("body", "site", "camera"))
         self.convention = checks.choice("convention", convention, CONVENTIONS)
+        if rpy_deg is not None:
+            if quat is not None:
+                raise TorchrayError("give a Mount its rotation once: as quat or as rpy_deg")
+            if isinstance(rpy_deg, Tensor):
+                raise TorchrayError("rpy_deg takes three numbers; for a rotation that is learned or changed, use quat")
+            quat = rotations.from_rpy(torch.from_numpy(checks.array("rpy_deg", rpy_deg, (3,))).deg2rad()).tolist()
         self.live = isinstance(pos, Tensor) or isinstance(quat, Tensor)
-        for name, value, width in (("pos", pos, 3), ("quat", quat, 4)):
+        for name, value, width in (("pos", pos, 3), ("quat", CONVENTIONS["world"] if quat is None else quat, 4)):
             shape = ("envs", width) if isinstance(value, Tensor) and value.dim() == 2 else (width,)
             checked = lengths(name, value, shape) if name == "pos" else checks.unit_quaternions(name, value, shape)
             if isinstance(value, Tensor) and value.dtype != torch.float32:
                 raise TorchrayError(
                     f"a tensor for {name} must be torch.float32; got {value.dtype}. Convert it with .float()"
                 )
-            setattr(self, name, value if isinstance(value, Tensor) else self._own(torch.from_numpy(checked).float()))
-
-    pos: Tensor
-    quat: Tensor
+            setattr(self, name, value if isinstance(value, Tensor) else self.own(torch.from_numpy(checked).float()))
 
     @classmethod
     def from_site(
-        cls, name: str, *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), convention: str = "world"
+        cls, name: str, *, pos: Any = (0, 0, 0), quat: Any = None, rpy_deg: Any = None, convention: str = "world"
     ) -> "Mount":
         """A pose in an MJCF site."""
-        mount = cls(name, pos=pos, quat=quat, convention=convention)
-        mount.kind = "site"
-        return mount
+        return cls(name, pos=pos, quat=quat, rpy_deg=rpy_deg, convention=convention, kind="site")
 
     @classmethod
     def from_camera(cls, name: str) -> "Mount":
         """Looks where an MJCF camera does."""
-        mount = cls(name, convention="opengl")
-        mount.kind = "camera"
-        return mount
+        return cls(name, convention="opengl", kind="camera")
 
-    def _attachment(self, scene: Scene) -> Attachment:
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With the tensors that it has now: moving it to a device replaces them."""
+        return {name: getattr(self, name) if isinstance(x, Tensor) else x for name, x in super().settings.items()}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A tensor that is live may be replaced, as `mount.pos += shift` and `load_state_dict(assign=True)` do."""
+        if isinstance(value, Tensor) and isinstance(vars(self).get("_given", {}).get(name), Tensor):
+            torch.nn.Module.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def attachment(self, scene: Scene) -> Attachment:
         """What `pos` and `quat` are relative to."""
         if self.kind == "body":
             return Attachment(scene.body_id(self.body), (0.0, 0.0, 0.0), CONVENTIONS["world"])
@@ -75,11 +97,6 @@ class Mount(DeviceModule):
         if camera.mode != "fixed":
             raise UnsupportedError(f"camera {name!r} has mode {camera.mode!r}; a mount needs one of mode 'fixed'")
         return camera.attachment
-
-    def forward(self, base_pos: Tensor, base_quat: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
-        """The sensor's frame [envs or 1, ...], given its attachment's pose and its convention's rotation."""
-        quat = rotations.multiply(rotations.multiply(base_quat, rotations.normalise(self.quat)), turn)
-        return torch.atleast_2d(base_pos + rotations.rotate(base_quat, self.pos)), torch.atleast_2d(quat)
 
     def extra_repr(self) -> str:
         return f"{self.kind}={self.body!r}"

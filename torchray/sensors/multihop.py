@@ -10,14 +10,14 @@ from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.sensors.keyed import Key, Tensors
 from torchray.sensors.raycast import RayCast
-from torchray.sensors.rays import Rays
 from torchray_kernels import layout
+from torchray_kernels.query import Poses, Rays
 
 
 def _beyond(rays: Rays, hits: Tensors, going_on: Tensor) -> Rays:
     """A ray keeps its origin, so it finds the same distances again, and goes on in the order of distance and id."""
     near = torch.where(going_on, hits["distance"].detach(), layout.HUGE)
-    return Rays(rays.origins, rays.directions, near=near, passed=hits["geom_id"].float())
+    return rays._replace(near=near, passed=hits["geom_id"].float())
 
 
 class MultiHop(RayCast):
@@ -59,17 +59,16 @@ class MultiHop(RayCast):
             reads = ("distance", "hit", "point", "normal", *(() if scene.description.proxy else ids))
         self.accept, self.hops = accept, limits.passes("hops", hops)
         self._shown = tuple(
-            dict.fromkeys(["distance", "hit", *self._writes, *checks.choices("reads", reads, ops.OUTPUTS)])
+            dict.fromkeys(["distance", "hit", *self.outputs, *checks.choices("reads", reads, ops.OUTPUTS)])
         )
-        self.caster.require(*self._shown)
+        self.world.require(*self._shown)
         self._traced = tuple(dict.fromkeys([*self._shown, "geom_id"]))
 
-    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        poses, rays = self.caster.poses(inputs, envs), self._rays(inputs)
+    def cast(self, poses: Poses, rays: Rays) -> Tensors:
         # An empty range costs no traversal, and gives every output its value for a miss.
-        kept = self.caster.cast(self._writes, poses, Rays(*rays[:2], near=rays.origins.new_full((1, 1), layout.HUGE)))
+        kept = self.world.cast(self.outputs, poses, rays._replace(near=rays.origins.new_full((1, 1), layout.HUGE)))
         for _ in range(self.hops):
-            hits = self.caster.cast(self._traced, poses, rays)
+            hits = self.world.cast(self._traced, poses, rays)
             try:
                 accepted, hit = self.accept({name: hits[name] for name in self._shown}), hits["hit"]
             except KeyError as error:
@@ -120,12 +119,11 @@ class MultiReturn(RayCast):
             keys=keys,
         )
         self.returns = limits.passes("returns", returns)
-        self._traced = tuple(dict.fromkeys(["distance", "hit", "geom_id", *self._writes]))
+        self._traced = tuple(dict.fromkeys(["distance", "hit", "geom_id", *self.outputs]))
 
-    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        poses, rays = self.caster.poses(inputs, envs), self._rays(inputs)
+    def cast(self, poses: Poses, rays: Rays) -> Tensors:
         casts = []
         for _ in range(self.returns):
-            casts.append(self.caster.cast(self._traced, poses, rays))
+            casts.append(self.world.cast(self._traced, poses, rays))
             rays = _beyond(rays, casts[-1], casts[-1]["hit"])
-        return {name: torch.stack([hits[name] for hits in casts], 2) for name in self._writes}
+        return {name: torch.stack([hits[name] for hits in casts], 2) for name in self.outputs}

@@ -2,15 +2,23 @@
 
 from collections.abc import Iterable, Mapping
 
+from tensordict import TensorDictBase
+
 from torchray import checks, ops
 from torchray.contract import Capabilities
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.sensors.caster import POSE_KEYS, SceneCaster
-from torchray.sensors.keyed import Key, KeyedModule, Tensors
-from torchray.sensors.rays import Rays
+from torchray.sensors.keyed import Key, KeyedModule, Tensors, renamed
+from torchray.world.world import POSE_KEYS, world_of
+from torchray_kernels.query import Poses, Rays
 
 RAY_KEYS = ("origins", "directions")
+
+
+def checked_range(min_distance: float, max_distance: float) -> tuple[float, float]:
+    limits = checks.number("min_distance", min_distance), checks.number("max_distance", max_distance)
+    ops.check_range(*limits)
+    return limits
 
 
 class RayCast(KeyedModule):
@@ -33,21 +41,26 @@ class RayCast(KeyedModule):
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__()
-        self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
-        self._declare(
-            RAY_KEYS + POSE_KEYS * self.caster.needs_poses, checks.choices("outputs", outputs, ops.OUTPUTS), keys
-        )
-        self.caster.require("per_env_rays", *self._writes)
+        self.min_distance, self.max_distance = checked_range(min_distance, max_distance)
+        self.world, self.cull_backfaces = world_of(scene, kernel, allow_approximate), bool(cull_backfaces)
+        self.outputs, reads = checks.choices("outputs", outputs, ops.OUTPUTS), RAY_KEYS + POSE_KEYS * self.world.needs_poses
+        where = renamed((*reads, *self.outputs), keys)
+        self.declare([{name: where[name] for name in reads}], {name: where[name] for name in self.outputs})
+        self.world.require("per_env_rays", *self.outputs)
 
     @property
     def capabilities(self) -> Capabilities:
-        return self.caster.capabilities
+        return self.world.capabilities
 
-    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        return self.caster.cast(self._writes, self.caster.poses(inputs, envs), self._rays(inputs))
-
-    def _rays(self, inputs: Tensors) -> Rays:
+    def forward(self, state: TensorDictBase) -> TensorDictBase:
+        """Write the outputs into `state`, and return it."""
+        inputs = self.inputs(state)
+        poses = self.world.poses(inputs, state.batch_size[0])
         for name in RAY_KEYS:
             if inputs[name].dim() != 3:
                 raise TorchrayError(f"{name} must have the shape [envs, rays, 3]; got {list(inputs[name].shape)}")
-        return Rays(inputs["origins"], inputs["directions"])
+        rays = Rays(inputs["origins"], inputs["directions"], self.min_distance, self.max_distance, self.cull_backfaces)
+        return self.store(state, self.cast(poses, rays))
+
+    def cast(self, poses: Poses, rays: Rays) -> Tensors:
+        return self.world.cast(self.outputs, poses, rays)

@@ -1,21 +1,37 @@
-"""From body poses to the frames that a sensor casts from."""
+"""From body poses to where a sensor is."""
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchray import rotations
+from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.module import DeviceModule, update_rows
-from torchray.nn.clock import Tick
+from torchray.module import DeviceModule
 from torchray.scene import Scene
 from torchray.sensors.mount import CONVENTIONS, Mount
 from torchray.sensors.randomization import Randomization
-from torchray.sensors.rays import Frames
 from torchray_kernels.query import Poses
+
+
+class Placement(NamedTuple):
+    """All are [envs or 1, mounts, ...]."""
+
+    body_pos: Tensor
+    body_quat: Tensor
+    nominal: Tensor  # the mounts in their bodies as the robot believes them: a position and a quaternion
+    mount: Tensor  # as they are, with their drift: what the op takes
+    turn: Tensor | None  # the quaternion of their error
+
+    def believed(self) -> Tensor:
+        """In the world, [envs, mounts, 7]."""
+        quat = rotations.normalise(self.body_quat)
+        pos = self.body_pos + rotations.rotate(quat, self.nominal[..., :3])
+        return torch.cat([pos, rotations.multiply(quat, self.nominal[..., 3:])], -1)
 
 
 class Rig(DeviceModule):
@@ -25,63 +41,81 @@ class Rig(DeviceModule):
         super().__init__()
         if not mounts or not all(isinstance(mount, Mount) for mount in mounts):
             raise TorchrayError(f"expected a Mount, such as Mount('torso', pos=(0.1, 0, 0)); got {list(mounts)!r:.200}")
-        description, attachments = scene.description, [mount._attachment(scene) for mount in mounts]
-        bodies = np.array([attachment.body for attachment in attachments])
+        description, attachments = scene.description, [mount.attachment(scene) for mount in mounts]
+        self.ids = tuple(attachment.body for attachment in attachments)
+        bodies = np.array(self.ids)
         self.static = tuple(description.body_static[bodies].tolist())
         if description.note and any(self.static):
-            warnings.warn(f"the sensor is on a static body, and ignores poses. {description.note}", stacklevel=4)
-        self.bodies = self._own(torch.from_numpy(bodies))
-        self.is_static = self._own(torch.tensor(self.static)[:, None])
+            warnings.warn(f"the sensor is on a static body, and ignores poses. {description.note}", stacklevel=6)
+        self.bodies, self.is_static = self.own(torch.from_numpy(bodies)), self.own(torch.tensor(self.static)[:, None])
         self.rest_pos, self.rest_quat = (
-            self._own(torch.from_numpy(part[bodies]).float()) for part in (description.body_pos, description.body_quat)
+            self.own(torch.from_numpy(part[None, bodies]).float()) for part in (description.body_pos, description.body_quat)
         )
-        bases = [
-            (*attachment.pos, *attachment.quat, *CONVENTIONS[mount.convention])
-            for attachment, mount in zip(attachments, mounts, strict=True)
-        ]
-        self.bases = self._own(torch.tensor(bases, dtype=torch.float32))
+        bases = [(*place.pos, *place.quat, *CONVENTIONS[mount.convention]) for place, mount in zip(attachments, mounts, strict=True)]
+        self.bases = self.own(torch.tensor(bases, dtype=torch.float32))
         self.live_mounts = torch.nn.ModuleList(mounts) if any(mount.live for mount in mounts) else None
         if self.live_mounts is None:
-            self.pos, self.quat = map(self._own, self._compose(mounts))
+            self.fixed = self.own(torch.nn.functional.pad(self._compose((m.pos, m.quat) for m in mounts), (0, 3)))
         # Rows: the errors of position, angle and drift.
-        bounds = np.stack(
-            [np.broadcast_to(bound, 3) for bound in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)]
-        )
+        bounds = np.stack([np.broadcast_to(x, 3) for x in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)])
         self.randomized = bool(bounds.any())
         if self.randomized and envs is not None:
-            self.bounds = self._own(torch.from_numpy(bounds).float())
-            self.errors = self._own(torch.zeros(envs, len(mounts), 3, 3, dtype=torch.float32))
+            self.bounds = self.own(torch.from_numpy(bounds).float())
+            self.errors = self.hold("errors", (envs, len(mounts), 3, 3))
 
-    def _compose(self, mounts: Iterable[Any]) -> Frames:
-        poses = [mount(*self.bases[i].to(mount.pos.device).split([3, 4, 4])) for i, mount in enumerate(mounts)]
-        pos, quat = (torch.stack(torch.broadcast_tensors(*(pose[part] for pose in poses)), 1) for part in range(2))
-        return Frames(pos, quat)
+    def _compose(self, poses: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+        composed = []
+        for base, (pos, quat) in zip(self.bases, poses, strict=True):
+            base_pos, base_quat, turn = base.to(pos.device).split([3, 4, 4])
+            quat = rotations.multiply(rotations.multiply(base_quat, rotations.normalise(quat)), turn)
+            pos = base_pos + rotations.rotate(base_quat, pos)
+            rows = torch.broadcast_shapes((1,), pos.shape[:-1], quat.shape[:-1])
+            composed.append(torch.cat([pos.expand(*rows, 3), quat.expand(*rows, 4)], -1))
+        return torch.stack(torch.broadcast_tensors(*composed), 1)
 
-    def nominal(self) -> Frames:
-        """The mounts in their bodies, as the robot believes them to be."""
-        return Frames(self.pos, self.quat) if self.live_mounts is None else self._compose(self.live_mounts)
+    def nominal(self) -> Tensor:
+        mounts: Any = self.live_mounts
+        return self.fixed[..., :7] if mounts is None else self._compose((mount.pos, mount.quat) for mount in mounts)
 
-    def forward(self, poses: Poses, envs: int, tick: Tick | None) -> Frames:
-        pos, quat = self.nominal()
-        if max(pos.shape[0], quat.shape[0]) not in (1, envs):
-            raise TorchrayError(
-                f"the mount has {max(pos.shape[0], quat.shape[0])} rows, but there are {envs} environments"
+    def spec(self) -> Any:
+        """The mounts; or their range, if environments differ. What is learned is in the checkpoint already."""
+        mounts: Any = self.live_mounts
+        if mounts is None:
+            return self.fixed[0, :, :7].tolist()
+        poses = (
+            (
+                torch.zeros_like(mount.pos) if isinstance(mount.pos, torch.nn.Parameter) else mount.pos,
+                mount.quat.new_tensor([1, 0, 0, 0]) if isinstance(mount.quat, torch.nn.Parameter) else mount.quat,
             )
-        body_pos, body_quat = self._body_frames(poses)
-        if self.randomized and tick is not None:
-            errors = update_rows(self.errors, tick.reset, (2 * torch.rand_like(self.errors) - 1) * self.bounds)
-            pos, quat = pos + errors[:, :, 0], rotations.multiply(quat, rotations.from_rpy(errors[:, :, 1]))
-            body_pos = body_pos + errors[:, :, 2][:, :1]
-        pos, quat = body_pos + rotations.rotate(body_quat, pos), rotations.multiply(body_quat, quat)
-        return Frames(pos.expand(envs, -1, -1), quat.expand(envs, -1, -1))
+            for mount in mounts
+        )
+        rows = self._compose(poses).detach()
+        return rows[0].tolist() if (rows == rows[0]).all() else {"low": rows.amin(0).tolist(), "high": rows.amax(0).tolist()}
 
-    def _body_frames(self, poses: Poses) -> Frames:
+    def place(self, poses: Poses, envs: int, tick: Tick | None, last: Tensor | None = None) -> Placement:
+        """With `last` [envs, mounts, 14], rows that are not due stay where they were at their last frame."""
+        nominal, (pos, quat) = self.nominal(), self._body_poses(poses)
+        if nominal.shape[0] not in (1, envs):
+            raise TorchrayError(f"the mount has {nominal.shape[0]} rows, but there are {envs} environments")
+        pos, quat = pos.expand(envs, -1, -1), quat.expand(envs, -1, -1)
+        if last is not None and tick is not None:
+            now = torch.cat([pos, quat, nominal.expand(envs, -1, -1)], -1)
+            pos, quat, nominal = tick.ledger.update(last, tick.due, now).split([3, 4, 7], -1)
+        if not self.randomized or tick is None:
+            mount = self.fixed if self.live_mounts is None else torch.nn.functional.pad(nominal, (0, 3))
+            return Placement(pos, quat, nominal, mount, None)
+        drawn = (2 * tick.uniform(*self.errors.shape[1:]) - 1) * self.bounds
+        shift, angles, drift = tick.ledger.update(self.errors, tick.reset, drawn).unbind(2)
+        turn = rotations.from_rpy(angles)
+        true = [nominal[..., :3] + shift, rotations.multiply(nominal[..., 3:], turn), drift[:, :1].expand_as(shift)]
+        return Placement(pos, quat, nominal, torch.cat(true, -1), turn)
+
+    def _body_poses(self, poses: Poses) -> tuple[Tensor, Tensor]:
         if all(self.static) or poses.pos is None or poses.quat is None:
-            return Frames(self.rest_pos[None], self.rest_quat[None])
+            return self.rest_pos, self.rest_quat
+        if len(self.ids) == 1:
+            return poses.pos.narrow(1, self.ids[0], 1), poses.quat.narrow(1, self.ids[0], 1)
         pos, quat = poses.pos.index_select(1, self.bodies), poses.quat.index_select(1, self.bodies)
-        if any(self.static):
-            pos, quat = (
-                torch.where(self.is_static, self.rest_pos, pos),
-                torch.where(self.is_static, self.rest_quat, quat),
-            )
-        return Frames(pos, rotations.normalise(quat))
+        if not any(self.static):
+            return pos, quat
+        return torch.where(self.is_static, self.rest_pos, pos), torch.where(self.is_static, self.rest_quat, quat)

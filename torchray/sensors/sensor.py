@@ -1,31 +1,35 @@
-"""What cameras, LiDARs and height scans share: they make their own rays, from a mount, in their own time."""
+"""What cameras, LiDARs and height scans share: they make their own rays, from a mount, and give a `Reading`."""
 
+import copy
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchray import checks, ops, rotations
+from torchray.clock import TIME_KEYS, Clock, Tick
 from torchray.contract import Capabilities
 from torchray.errors import TorchrayError
-from torchray.module import update_rows
-from torchray.nn.clock import Clock, Tick
-from torchray.nn.stage import Reading
+from torchray.ledger import Ledger, copy_of
+from torchray.nn.flow import Flow
+from torchray.ops import rays as in_torch
+from torchray.reading import IDS, IMAGE, POSE, SERIAL, VECTORS, Description, Reading
 from torchray.rows import Rows
 from torchray.scene import Scene
-from torchray.sensors.aim import Aim, FixedAim
-from torchray.sensors.caster import POSE_KEYS, Held, SceneCaster
-from torchray.sensors.keyed import Key, KeyedModule, Tensors
+from torchray.sensors.enclosure import warn_if_enclosed
+from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, renamed
 from torchray.sensors.mount import Mount
 from torchray.sensors.randomization import Randomization
-from torchray.sensors.rays import Frames, Rays, measure
-from torchray.sensors.rig import Rig
+from torchray.sensors.raycast import checked_range
+from torchray.sensors.rig import Placement, Rig
+from torchray.world.world import POSE_KEYS, Held, world_of
+from torchray_kernels.query import Poses, Rays
 
-TIME_KEYS = ("reset", "step", "due")
-IDS = ("geom_id", "body_id", "face_id")
-VECTORS = ("point", "normal")
 FRAMES = ("sensor", "body", "world")
 
 
@@ -38,7 +42,7 @@ class SensorOptions(TypedDict, total=False):
     flat: bool
     cull_backfaces: bool
     num_envs: int | None
-    period: int
+    period: float
     phase: Any
     randomize: Randomization | None
     kernel: str
@@ -46,11 +50,22 @@ class SensorOptions(TypedDict, total=False):
     keys: Mapping[str, Key] | None
 
 
-class Scan(NamedTuple):
-    aim: Aim
-    frames: Any  # the mounts in the world, unless the aim is fixed
-    hits: Tensors  # ids and normals
-    tick: Tick | None
+class Aim(NamedTuple):
+    rays: Rays  # what is cast
+    nominal: Tensor  # the directions in the sensor's frame, as it believes them
+    pixels: Mapping[str, Tensor] = {}  # further ones for the reading, [envs or 1, rays]
+
+
+class Followers:
+    """The clocks of the pipelines that were built on a sensor. A copy follows those that are copied along with it."""
+
+    def __init__(self) -> None:
+        self.clocks: weakref.WeakSet[Clock] = weakref.WeakSet()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Followers":
+        twin = Followers()
+        twin.clocks.update(copy.deepcopy(clock, memo) for clock in self.clocks)
+        return twin
 
 
 def fingerprint(table: Tensor) -> float:
@@ -60,14 +75,16 @@ def fingerprint(table: Tensor) -> float:
 
 
 class Sensor(KeyedModule):
-    """With `num_envs` it keeps state: its clock, its random draws, and the hits of rows that are not due.
+    """A source of readings: `read` takes poses and a tick. Called on its own, it is a pipeline with no stages.
 
-    All outputs are functions of that state, so a row that is not due gives the same ones again.
+    With `num_envs` it holds its random errors and its hits, so a row that is not due is not traced and reads the same.
     """
 
-    # The name and shape, less the environments, of what noise acts on.
-    _measure: str
-    shape: tuple[int, ...]
+    description: Description
+    origins: Tensor  # of its rays, in its own frame
+    headroom = 0.0
+    # Whether the op can write its points, as `Reading` would work them out.
+    casts_points = True
 
     def __init__(
         self,
@@ -83,7 +100,7 @@ class Sensor(KeyedModule):
         flat: bool = False,
         cull_backfaces: bool = False,
         num_envs: int | None = None,
-        period: int = 1,
+        period: float = 1,
         phase: Any = 0,
         randomize: Randomization | None = None,
         kernel: str = "auto",
@@ -91,195 +108,211 @@ class Sensor(KeyedModule):
         keys: Mapping[str, Key] | None = None,
     ) -> None:
         super().__init__()
-        self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
-        self.max_distance, self.frame = self.caster.max_distance, "world"
+        self.min_distance, self.max_distance = checked_range(min_distance, max_distance)
+        self.world, self.cull_backfaces = world_of(scene, kernel, allow_approximate), bool(cull_backfaces)
         self.blind_distance = checks.number("blind_distance", blind_distance, least=0, most=self.max_distance)
         fill = checks.fill(fill)
         self.fill, self.flat = self.max_distance if fill is None else fill, bool(flat)
-        self.randomize = Randomization() if randomize is None else randomize
-        if not isinstance(self.randomize, Randomization):
+        self.randomize = errors = Randomization() if randomize is None else randomize
+        if not isinstance(errors, Randomization):
             raise TorchrayError(f"randomize must be a torchray.Randomization; got {randomize!r}")
-        if "depth" not in own_outputs and (self.randomize.focal_length or self.randomize.principal_point):
+        if "depth" not in own_outputs and (errors.focal_length or errors.principal_point):
             raise TorchrayError("only a camera has a focal_length or principal_point to randomize; leave them out")
         self.clock = None if num_envs is None else Clock(num_envs, period, phase)
-        self._needs_state("a period", period != 1 or not isinstance(phase, int) or phase != 0)
-        self._needs_state("randomize", self.randomize != Randomization())
-        self.rig = Rig(scene, mounts, num_envs, self.randomize)
-        self.caster.bodies_read |= frozenset(self.rig.bodies.tolist())
-        wanted = [outputs] if isinstance(outputs, str) else [name for name in outputs if name != "valid"]
-        self.outputs = checks.choices("outputs", wanted, (*own_outputs, *VECTORS, *IDS))
-        self._traced = ("distance", "hit", *(name for name in self.outputs if name in (*IDS, "normal")))
-        self.caster.require(
-            *self.outputs, *(() if num_envs is None else ("selected_rows", "per_env_rays")), envs=num_envs
-        )
-        needs_poses = self.caster.needs_poses or not all(self.rig.static)
-        self._declare(POSE_KEYS * needs_poses + TIME_KEYS * (self.clock is not None), (*self.outputs, "valid"), keys)
+        self.num_envs = None if self.clock is None else self.clock.num_envs
+        self.needs_state("a period", period != 1 or not isinstance(phase, int | float) or phase != 0)
+        self.needs_state("randomize", errors != Randomization())
+        self.rig = Rig(scene, mounts, self.num_envs, errors)
+        self.world.bodies_read |= frozenset(self.rig.ids)
+        wanted = [outputs] if isinstance(outputs, str) else list(outputs)
+        self.marks_fresh, allowed = "fresh" in wanted, (*own_outputs, *VECTORS, *IDS)
+        named = [checks.choice("outputs", name, (*allowed, *MASKS)) for name in wanted]
+        self.outputs = checks.choices("outputs", [name for name in named if name not in MASKS], allowed)
+        self.world.require(*self.outputs, *("selected_rows", "per_env_rays") * (num_envs is not None), envs=num_envs)
+        needs_poses = self.world.needs_poses or not all(self.rig.static)
+        reads, writes = POSE_KEYS * needs_poses + TIME_KEYS * (num_envs is not None), self.output_names
+        where = renamed((*reads, *writes), keys, self.outputs[0])
+        self.declare([{name: where[name] for name in reads}], {(name,): where[name] for name in writes})
+        self._declared_keys, self.followers = where, Followers()
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return (*self.outputs, *MASKS[not self.marks_fresh :])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the measurement, less the environments."""
+        return self.description.shape
 
     @property
     def capabilities(self) -> Capabilities:
-        return self.caster.capabilities
+        return self.world.capabilities
 
-    def _settings(self) -> dict[str, Any]:
+    def needs_state(self, what: str, needed: bool) -> None:
+        if needed and self.num_envs is None:
+            raise TorchrayError(f"{what} needs state for each environment; give the sensor num_envs")
+
+    def _finish(self, quantity: str, axes: tuple[str, ...], shape: tuple[int, ...], frame: str, **more: Any) -> None:
+        """The last step of construction."""
+        frame = checks.choice("frame", frame, FRAMES)
+        described = Description(quantity, "m", axes, shape, self.fill, frame, self.outputs, self.max_distance, self.fill)
+        self.description = described.replace(**more)
+        self.prepare(spoilt=False, posed=False)
+        self.flow: Flow | None = Flow([], self.blank(), self.num_envs or 0, flat=self.flat)
+        warn_if_enclosed(self)
+
+    def prepare(self, *, spoilt: bool, posed: bool) -> None:
+        """Say whether stages will change the measurement or its pixels, and whether they need the pose."""
+        envs, rays, self._spoilt, self._posed = self.num_envs, math.prod(self.shape), spoilt, posed
+        self._points_in_op = "point" in self.outputs and self.casts_points and not (spoilt or self.blind_distance)
+        extra = (*IDS, "normal", *["point"] * self._points_in_op)
+        self._traced = ("distance", "hit", *(name for name in self.outputs if name in extra))
+        self._planar = self.description.axes == IMAGE
+        self.held = tuple(name for name in self.held if not name.startswith("last_"))
+        vars(self).pop("last_point", None)
+        self.last_pose: Tensor | None = None
+        if envs is None:
+            return
+        ops.check_call(envs, rays)
+        for name in self._traced:
+            self.hold(f"last_{name}", *ops.result_kind(name, envs, rays, self._planar))
+        if posed or len(self.outputs) > 1 or self.outputs[0] != self.description.quantity or self.blind_distance:
+            self.hold("last_pose", (envs, len(self.rig.ids), 14))
+        if self.randomize.origin_jitter or self.randomize.direction_jitter_deg:
+            self.jitter_key = self.hold("jitter_key", (envs, 1, 2), torch.int32)
+
+    def source(self) -> Self:
+        """A copy for a pipeline, which has the clock and the stages. Mounts that are tensors stay shared."""
+        shared = [*(self.rig.live_mounts or ()), self._given]
+        memo = {id(part): part for part in shared} | {id(self.clock): None, id(self.flow): None, id(self.followers): None}
+        return copy.deepcopy(self, memo)
+
+    def renames(self) -> dict[str, Key]:
+        """Those that were asked for, at construction or since."""
+        now = self.reads() | {name: key for (name,), key in self.writes.items()}
+        changed = {name: key for name, key in now.items() if key != self._declared_keys[name]}
+        return dict(self.settings.get("keys") or {}) | changed
+
+    def spec(self) -> dict[str, Any]:
         """What gives the outputs their meaning. The scene and the simulated errors are free to change."""
-        caster, names = self.caster, self.caster.scene.body_names
-        mounts: Any = "live" if self.rig.live_mounts is not None else torch.cat(self.rig.nominal(), -1)[0].tolist()
+        names = "min_distance", "cull_backfaces", "max_distance", "blind_distance", "fill"
         return {
             "type": type(self).__name__,
             "outputs": self.outputs,
-            "bodies": [names[body] or body for body in self.rig.bodies.tolist()],
-            "mounts": mounts,
-            "min_distance": caster.min_distance,
-            "cull_backfaces": caster.cull_backfaces,
-            "period": 1 if self.clock is None else self.clock.period,
-            **{name: getattr(self, name) for name in ("max_distance", "blind_distance", "fill", "frame")},
+            "bodies": [self.world.scene.body_names[body] or body for body in self.rig.ids],
+            "mounts": self.rig.spec(),
+            "frame": self.description.frame,
+            **{name: getattr(self, name) for name in names},
         }
 
-    def _needs_state(self, what: str, needed: bool) -> None:
-        if needed and self.clock is None:
-            raise TorchrayError(f"{what} needs state for each environment; give the sensor num_envs")
-
-    def _allocate(self) -> None:
-        """The last step of construction, once `shape` is known."""
-        self.fixed_aim = self._fixed_aim()
-        if self.clock is None:
-            return
-        envs, rays, mounts = self.clock.num_envs, math.prod(self.shape), len(self.rig.static)
-        ops.check_call(envs, rays)
-        for name in self._traced:
-            dtype, tail = ops.OUTPUTS[name]
-            setattr(self, f"held_{name}", self._own(torch.zeros(envs, rays, *tail, dtype=dtype)))
-        self.held_frames = self._own(torch.zeros(envs, mounts, 7, dtype=torch.float32))
-        for name, deviation in self._jitters().items():
-            if deviation:
-                setattr(self, name, self._own(torch.zeros(envs, rays // mounts, 3, dtype=torch.float32)))
-
-    def _fixed_aim(self) -> FixedAim | None:
-        rig = self.rig
-        plain = rig.static == (False,) and rig.live_mounts is None and self.randomize == Randomization()
-        if not plain or set(self.outputs) & set(VECTORS) or not self._rigid():
-            return None
-        return FixedAim(self._aim(rig.nominal(), None), int(rig.bodies), None if self.blind_distance else self.fill)
-
-    def _rigid(self) -> bool:
-        """Whether the rays stay put in the mount's body, or in that body's heading."""
-        return True
-
-    def _jitters(self) -> dict[str, float]:
-        errors = self.randomize
-        return {"origin_errors": errors.origin_jitter, "direction_errors": math.radians(errors.direction_jitter_deg)}
+    def limits(self) -> tuple[Tensor, Tensor]:
+        """The least and greatest measurement that is a return, for judging a real sensor's."""
+        ends = max(self.min_distance, self.blind_distance, 1e-9), self.max_distance
+        least, most = (torch.tensor(end, dtype=torch.float32, device=self.device) for end in ends)
+        return least, most
 
     def reset(self, rows: Rows = None) -> None:
-        """Restart these rows at the next call: a mask, ids or a slice; by default all."""
-        if self.clock is not None:
-            self.clock.reset(rows)
+        """Restart these rows at the next call, here and in the pipelines built on it: a mask, ids or a slice."""
+        for clock in [*self.followers.clocks, *[self.clock] * (self.clock is not None)]:
+            clock.reset(rows)  # type: ignore[union-attr]
 
-    def _compute(self, inputs: Tensors, envs: int) -> Tensors:
-        tick = None if self.clock is None else self.clock(envs, *(inputs.get(name) for name in TIME_KEYS))
-        scan, reading = self._scan(inputs, envs, tick)
-        return self._describe(scan, reading)
+    def forward(self, state: TensorDictBase) -> TensorDictBase:
+        """Write the outputs into `state`, and return it."""
+        flow: Any = self.flow
+        if self.clock is None:
+            inputs, envs = self.inputs(state), state.batch_size[0]
+            return self.store(state, flow(self.read(self.world.poses(inputs, envs), envs, None)))
+        self.clock.note(self.inputs(state, only=["reset"]).get("reset"))
+        inputs, envs, ledger = self.inputs(state), state.batch_size[0], Ledger()
+        tick = self.clock(envs, inputs, ledger)
+        outputs = flow(self.read(self.world.poses(inputs, envs), envs, tick))
+        self.store(state, outputs)
+        ledger.commit(outputs.values())
+        return state
 
-    def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
+    def aim(self, placed: Placement, tick: Tick | None) -> Aim:
         raise NotImplementedError
 
-    def _jittered(self, rays: Rays, tick: Tick | None) -> tuple[Tensor, Tensor]:
-        parts = [rays.origins, rays.directions]
-        for i, (name, deviation) in enumerate(self._jitters().items()):
-            if deviation and tick is not None:
-                held = getattr(self, name)
-                # A zero direction marks a pixel that has no ray, and stays zero.
-                error = update_rows(held, tick.reset, deviation * torch.randn_like(held))
-                parts[i] = parts[i] + (error * parts[i].square().sum(-1, keepdim=True) if i else error)
-        return parts[0], parts[1]
+    def _rays(self, placed: Placement, tick: Tick | None, directions: Tensor, **more: Any) -> Rays:
+        """A pattern, cast from the mounts with the jitter."""
+        errors, key = self.randomize, None
+        if tick is not None and (errors.origin_jitter or errors.direction_jitter_deg):
+            key = tick.ledger.update(self.jitter_key, tick.reset, tick.dice.bits((1, 2)))
+        limits = self.min_distance, self.max_distance, self.cull_backfaces
+        jitter = {"origin_jitter": errors.origin_jitter, "direction_jitter": math.radians(errors.direction_jitter_deg)}
+        frames = placed.body_pos, placed.body_quat
+        return Rays(self.origins, directions, *limits, *frames, fill=self.fill, mount=placed.mount, key=key, **jitter, **more)
 
-    def _scan(self, inputs: Tensors, envs: int, tick: Tick | None) -> tuple[Scan, Reading]:
-        """Cast. `tick` is the sensor's own, or None if it has no state."""
-        caster, fixed = self.caster, self.fixed_aim
-        poses, frames, into = caster.poses(inputs, envs), None, None
-        if tick is not None:
-            into = Held({name: getattr(self, f"held_{name}") for name in self._traced}, tick.due)
-        if fixed is not None:
-            aim = fixed.on(inputs["body_pos"], inputs["body_quat"])
-        else:
-            frames = self.rig(poses, envs, tick)
-            if tick is not None:
-                frames = Frames(*update_rows(self.held_frames, tick.due, torch.cat(frames, -1)).split([3, 4], -1))
-            aim = self._aim(frames, tick)
-        hits = dict(caster.cast(self._traced, poses, aim.rays, into))
-        value, valid = hits.pop("distance"), hits.pop("hit")
+    def read(self, poses: Poses, envs: int, tick: Tick | None) -> Reading:
+        own = None if self.num_envs is None else tick
+        placed = self.rig.place(poses, envs, own, self.last_pose)
+        aim = self.aim(placed, own)
+        rays = aim.rays
+        if len(self._traced) > 2:
+            frame = self._frame_of_points(placed) if self._points_in_op else None
+            rays = rays._replace(planar=self._planar, point_frame=frame)
+        into = None if own is None else Held({name: getattr(self, f"last_{name}") for name in self._traced}, own.due)
+        hits = self.world.cast(self._traced, poses, rays, into, self.headroom)
+        if into is not None:
+            hits = {name: copy_of(x) if x is into.results[name] else x for name, x in hits.items()}
+        return self._reading(hits, placed, aim, tick)
+
+    def blank(self) -> Reading:
+        """A frame of one environment, of the shapes that `read` gives."""
+        rays, rig = math.prod(self.shape), self.rig
+        kinds = {name: ops.result_kind(name, 1, rays, self._planar) for name in self._traced}
+        hits = {name: torch.ones(shape, dtype=dtype, device=self.device) for name, (shape, dtype) in kinds.items()}
+        nominal = rig.nominal()[:1].detach().to(self.device)
+        placed = Placement(rig.rest_pos, rig.rest_quat, nominal, torch.nn.functional.pad(nominal, (0, 3)), None)
+        return self._reading(hits, placed, self.aim(placed, None), None)
+
+    def _reading(self, hits: Tensors, placed: Placement, aim: Aim, tick: Tick | None) -> Reading:
+        value, valid, rays = hits.pop("distance"), hits.pop("hit"), aim.rays
+        envs, pixels = value.shape[0], {name: x.mT if self._planar and x.dim() == 3 else x for name, x in hits.items()}
         if self.blind_distance:
-            valid = valid & (value >= self.blind_distance)
-        elif into is not None:
-            valid = valid.clone()
-        as_cast = aim.gain is None and aim.offset is None and not self.blind_distance
-        if aim.rays.fill is None and not (as_cast and self.fill == caster.max_distance):
-            value = torch.where(valid, measure(value, aim.gain, aim.offset), self.fill)
-        elif into is not None:
-            value = value.clone()
+            gain, offset = in_torch.scale(rays)
+            along = ((value - offset) / gain - self.headroom) * (in_torch.cosines(rays) if rays.depth_limits else 1)
+            valid = valid & (along >= self.blind_distance)
+            value = torch.where(valid, value, self.fill)
+        if "normal" in pixels and self.description.frame != "world":
+            turn = rotations.conjugate(self._rotation(placed))
+            turn = rotations.multiply(placed.nominal[..., 3:], turn) if self.description.frame == "body" else turn
+            pixels["normal"] = pixels["normal"] @ rotations.matrix(turn)[:, 0].mT
+        if "point" in self.outputs and not self._points_in_op:
+            pixels["origin"], pixels["step"] = self._lines(placed, aim)
+        pixels.update(aim.pixels)
+        shaped = {name: x.expand(envs, value.shape[1], *x.shape[2:]).unflatten(1, self.shape) for name, x in pixels.items()}
+        frame = {}
+        if self._posed:
+            pose = placed.believed().expand(envs, -1, -1)
+            frame[POSE] = pose if self.description.axes[0] == "mount" else pose[:, 0]
+        if self.marks_fresh:
+            frame[SERIAL] = value.new_zeros(envs, dtype=torch.int64) if tick is None else tick.frame
         if len(self.shape) > 1:
-            value, valid = value.reshape(envs, *self.shape), valid.reshape(envs, *self.shape)
-        return Scan(aim, frames, hits, tick), Reading(value, valid, self.fill)
+            value, valid = value.view(envs, *self.shape), valid.view(envs, *self.shape)
+        return Reading(value, valid, self.description, shaped, frame, tick)
 
-    def _describe(self, scan: Scan, reading: Reading) -> Tensors:
-        """Every output, from a reading that noise may have changed. "valid" goes with the first."""
-        outputs = {"valid": reading.valid}
-        for name in self.outputs:
-            outputs[name] = reading.value if name == self._measure else self._output(name, scan, reading, outputs)
-        return {name: output.flatten(1) for name, output in outputs.items()} if self.flat else outputs
+    def _rotation(self, placed: Placement) -> Tensor:
+        return rotations.multiply(rotations.normalise(placed.body_quat), placed.mount[..., 3:7])
 
-    def _output(self, name: str, scan: Scan, reading: Reading, outputs: Tensors) -> Tensor:
-        valid = reading.valid.flatten(1)
-        if name in IDS:
-            return torch.where(valid, scan.hits[name], -1).reshape(reading.valid.shape)
-        if name == "point":
-            origins, directions = (scan.aim.rays if self.frame == "world" else scan.aim.nominal).in_world()
-            unit = torch.nn.functional.normalize(directions, dim=-1)
-            vectors = origins + self._distance(scan, reading)[..., None] * unit
-            if self.frame == "world":  # a bad pose puts its points at zero, as the op does
-                vectors = torch.where(vectors.isfinite().all(-1, keepdim=True), vectors, 0)
+    def _frame_of_points(self, placed: Placement) -> Tensor | None:
+        """The sensor's pose in the frame asked for, unless that is the world."""
+        if self.description.frame == "sensor":
+            return torch.eye(7, dtype=torch.float32, device=self.device)[None, 3:4]
+        return placed.nominal if self.description.frame == "body" else None
+
+    def _lines(self, placed: Placement, aim: Aim) -> tuple[Tensor, Tensor]:
+        """Each ray's point is origin + measurement * step. The sensor does not know its errors, but the world does."""
+        frame = self._frame_of_points(placed)
+        if frame is None:
+            (origins, directions), (gain, offset) = in_torch.in_world(aim.rays), in_torch.scale(aim.rays)
+            # A bad ray puts its point at zero, as in the op.
+            good = (origins + directions).isfinite().all(-1, keepdim=True) & directions.any(-1, keepdim=True)
+            origins, directions = torch.where(good, origins, 0), normalize(torch.where(good, directions, 0), dim=-1)
         else:
-            vectors = scan.hits[name]
-            if self.frame != "world":
-                vectors = rotations.rotate(rotations.conjugate(scan.frames.quat), vectors)
-            vectors = torch.where(valid[..., None], vectors, 0)
-        if self.frame == "body":
-            pos, quat = self.rig.nominal()
-            vectors = rotations.rotate(quat, vectors) + (pos if name == "point" else 0)
-        return self._arrange_vectors(vectors)
-
-    def _arrange_vectors(self, vectors: Tensor) -> Tensor:
-        return vectors.reshape(vectors.shape[0], *self.shape, 3)
-
-    def _distance(self, scan: Scan, reading: Reading) -> Tensor:
-        """Along each ray [envs, rays], as the reading has it."""
-        value, valid = reading.value.flatten(1), reading.valid.flatten(1)
-        if scan.aim.offset is not None:
-            value = value - scan.aim.offset
-        if scan.aim.gain is not None:
-            value = torch.where(valid, value, 0) / torch.where(valid, scan.aim.gain, 1)
-        return torch.where(valid, value, self._reach)
-
-    @property
-    def _reach(self) -> float:
-        """How far along its ray a miss puts its point."""
-        return self.max_distance
-
-    def _blank(self, name: str, envs: int) -> Tensor:
-        """Zeros of an output's shape and dtype, before `flat`."""
-        dtype = torch.bool if name == "valid" else torch.int32 if name in IDS else torch.float32
-        if name in VECTORS:
-            return self._arrange_vectors(torch.zeros(envs, math.prod(self.shape), 3, dtype=dtype, device=self.device))
-        return torch.zeros(envs, *self.shape, dtype=dtype, device=self.device)
-
-    def _first_output(self, envs: int) -> Reading:
-        """A blank of what a pipeline's stages act on."""
-        name = self.outputs[0]
-        value = self._blank(name, envs)
-        valid = self._blank("valid", envs) if name in VECTORS else value.bool()
-        miss = -1.0 if name in IDS else 0.0 if name in VECTORS else self.fill
-        return Reading(value.flatten(1), valid.flatten(1), miss) if self.flat else Reading(value, valid, miss)
-
-    def _limits(self) -> tuple[Tensor, Tensor]:
-        """The least and greatest measurement that is a return, for judging a real sensor's."""
-        least = max(self.caster.min_distance, self.blind_distance, 1e-9)
-        limits = torch.tensor([least, self.max_distance], dtype=torch.float32, device=self.device)
-        return limits[0].clone(), limits[1].clone()
+            origins = frame[..., :3] + rotations.rotate(frame[..., 3:], self.origins)
+            directions, offset = rotations.rotate(frame[..., 3:], aim.nominal), 0.0
+            gain = aim.nominal[..., 0] if self.description.quantity == "depth" else 1.0
+        if isinstance(gain, Tensor):
+            directions = directions / torch.where(gain.abs() > 1e-9, gain, 1)[..., None]
+        return origins - offset[..., None] * directions if isinstance(offset, Tensor) else origins, directions

@@ -8,16 +8,16 @@ from torch import Tensor
 from torchray import checks, limits, ops
 from torchray.contract import Capabilities
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.module import DeviceModule
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
 from torchray.scene import Scene
-from torchray.sensors.caster import Held, SceneCaster
 from torchray.sensors.keyed import Tensors
-from torchray.sensors.rays import Rays
-from torchray_kernels.query import Poses
+from torchray.sensors.raycast import checked_range
+from torchray.settings import Configured
+from torchray.world.world import Held, world_of
+from torchray_kernels.query import Poses, Rays
 
 
-class Tracer(DeviceModule):
+class Tracer(Configured):
     """For frameworks that update and read some environments at a time. Its outputs are those of `RayCast`.
 
     `rows` is a bool mask, with values for every environment, or ids or a slice, with values for those alone.
@@ -41,21 +41,20 @@ class Tracer(DeviceModule):
         self.num_envs, self.num_rays = limits.environments(num_envs), checks.whole("num_rays", num_rays)
         ops.check_call(self.num_envs, self.num_rays)
         self.outputs = checks.choices("outputs", outputs, ops.OUTPUTS)
-        self.caster = SceneCaster(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
-        if self.caster.native is not None:
+        self.min_distance, self.max_distance = checked_range(min_distance, max_distance)
+        self.world, self.cull_backfaces = world_of(scene, kernel, allow_approximate), bool(cull_backfaces)
+        if scene.description.native is not None:
             raise UnsupportedError("a Tracer keeps poses of its own, which a native scene cannot show; use RayCast")
-        self.caster.require("per_env_rays", "selected_rows", *self.outputs, envs=num_envs)
-        self.body_pos, self.body_quat = (
-            self._own(torch.zeros(num_envs, self.caster.num_bodies, width, dtype=torch.float32)) for width in (3, 4)
-        )
+        self.world.require("per_env_rays", "selected_rows", *self.outputs, envs=num_envs)
+        self.body_pos = self.hold("body_pos", (num_envs, self.world.num_bodies, 3))
+        self.body_quat = self.hold("body_quat", (num_envs, self.world.num_bodies, 4))
         for name in self.outputs:
-            dtype, tail = ops.OUTPUTS[name]
-            miss = self.caster.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0
-            setattr(self, name, self._own(torch.full((num_envs, num_rays, *tail), miss, dtype=dtype)))
+            shape, dtype = ops.result_kind(name, num_envs, num_rays)
+            self.hold(name, shape, dtype, self.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0)
 
     @property
     def capabilities(self) -> Capabilities:
-        return self.caster.capabilities
+        return self.world.capabilities
 
     def update_poses(self, body_pos: Tensor, body_quat: Tensor, *, rows: Rows = None) -> None:
         chosen = self._resolve(rows)
@@ -70,13 +69,13 @@ class Tracer(DeviceModule):
         chosen, results = self._resolve(rows), {name: getattr(self, name) for name in self.outputs}
         shape = self.num_rays, 3
         rays = Rays(
-            self._fitted("origins", origins, chosen, shape), self._fitted("directions", directions, chosen, shape)
+            self._fitted("origins", origins, chosen, shape), self._fitted("directions", directions, chosen, shape), self.min_distance, self.max_distance, self.cull_backfaces
         )
-        poses = Poses(self.body_pos, self.body_quat, self.caster.variants)
+        poses = Poses(self.body_pos, self.body_quat, self.world.variants)
         if chosen.dtype == torch.bool:
-            return self.caster.cast(self.outputs, poses, rays, Held(results, chosen))
+            return self.world.cast(self.outputs, poses, rays, Held(results, chosen))
         few = Poses(*(None if part is None else part.index_select(0, chosen) for part in poses))
-        for name, values in self.caster.cast(self.outputs, few, rays).items():
+        for name, values in self.world.cast(self.outputs, few, rays).items():
             write_rows(results[name], chosen, values)
         return results
 

@@ -9,23 +9,17 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchray import checks
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.sensors.sensor import Sensor
-from torchray.viz.probe import Hits, Probe, geom_label, probe
+from torchray.viz.probe import Hits, Probe, probes
+from torchray.errors import MountWarning as MountWarning
+from torchray.sensors.enclosure import ENCLOSED, MOVE_IT, all_round, geom_label
 
 NEAR, MOST = 0.05, 0.5
-# A geom encloses a point if it lies in this share of directions from it. Robots' shells have openings.
-ENCLOSED = 0.85
-DIRECTIONS = 48
 # How many of the nearest geoms, and of the most hit, are tried for enclosing the sensor.
 SUSPECTS = 8
 # A mount further out was probably given in millimetres.
 FAR_FROM_BODY = 10.0
-_MOVE_IT = "Move the mount clear of it, or exclude it from what the sensor sees."
-
-
-class MountWarning(UserWarning):
-    """A sensor seems to be misplaced."""
 
 
 def check_mount(
@@ -35,7 +29,7 @@ def check_mount(
     `near` metres, or hit nothing. Returns the messages. Neither the sensor nor the state changes.
     """
     near, share = checks.number("near", near, least=0), checks.probability("share", share)
-    messages = list(faults(probe(sensor, state), near, share))
+    messages = [message for seen in probes(sensor, state) for message in faults(seen, near, share)]
     for message in messages:
         warnings.warn(message, MountWarning, stacklevel=2)
     return messages
@@ -60,7 +54,7 @@ def faults(seen: Probe, near: float = NEAR, share: float = MOST) -> Iterator[str
             env, label = int(shares.argmax()), geom_label(seen.scene, geom)
             hidden = f", though min_distance hides what is within {seen.min_distance:g} m" if seen.min_distance else ""
             text = f"the sensor sits inside {label}, and {_percent(shares[env])} of its rays end on it{hidden}."
-            yield _placed(within, env, f"{text} {_MOVE_IT}")
+            yield _placed(within, env, f"{text} {MOVE_IT}")
         inside |= within
 
     # What lies nearest, clipped or not: a ray that is clipped into a solid ends on its far side.
@@ -73,7 +67,7 @@ def faults(seen: Probe, near: float = NEAR, share: float = MOST) -> Iterator[str
         env = int(shares.argmax())
         label = geom_label(seen.scene, _commonest(seen.hits.geom_id[env][blocked[env]]))
         text = f"{_percent(shares[env])} of the rays are stopped within {100 * near:g} cm, most of them by {label}."
-        yield _placed(shares > share, env, f"{text} {_MOVE_IT}")
+        yield _placed(shares > share, env, f"{text} {MOVE_IT}")
 
     shares = share_of(~seen.in_range)
     if (shares > share).any():
@@ -103,21 +97,13 @@ def _suspects(seen: Probe) -> list[int]:
 def _sits_inside(seen: Probe, geom: int, on_it: Tensor) -> Tensor:
     """By environment, whether the shortest of the rays that end on this geom starts inside it."""
     shortest = torch.where(on_it, seen.hits.distance, math.inf).argmin(1)
-    rays = seen.scene.select(geoms=[geom]), seen.origins[torch.arange(len(on_it)), shortest][:, None], _all_round()
+    rays = seen.scene.select(geoms=[geom]), seen.origins[torch.arange(len(on_it)), shortest][:, None], all_round()
     hits = seen.world.cast(*rays)
     enclosed = hits.hit
     # A static mesh whose faces look inward is a room. On a robot, it is a hollow shell.
     if seen.scene.static[geom]:
         enclosed = enclosed & (hits.distance < seen.world.cast(*rays, cull_backfaces=True).distance)
     return on_it.any(1) & (enclosed.float().mean(1) >= ENCLOSED)
-
-
-def _all_round() -> Tensor:
-    """Directions [1, DIRECTIONS, 3], spread evenly by the golden angle."""
-    index = torch.arange(DIRECTIONS) + 0.5
-    z, angle = 1 - 2 * index / DIRECTIONS, index * math.pi * (3 - 5**0.5)
-    level = (1 - z * z).sqrt()
-    return torch.stack([level * angle.cos(), level * angle.sin(), z], -1)[None]
 
 
 def _cause_of_misses(seen: Probe, first: Hits, env: int, missed: Tensor) -> str:

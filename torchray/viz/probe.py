@@ -1,6 +1,8 @@
 """A sensor's rays at one moment. Nothing else in the pictures or the check knows a sensor's insides."""
 
 import copy
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +12,15 @@ from torch import Tensor
 
 from torchray import checks
 from torchray.errors import TorchrayError
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.sensors.sensor import Sensor
 from torchray_kernels import layout
+from torchray_kernels.query import Poses, Rays
+from torchray.clock import Clock
+from torchray.ledger import Ledger
+from torchray.ops import rays as in_torch
+from torchray.world.world import POSE_KEYS
 
 # Enough to judge and to draw by, whatever the size of the batch.
 MAX_RAYS = 2**19
@@ -87,79 +94,82 @@ class Probe:
 
 
 def probe(module: Sensor | Pipeline, state: TensorDictBase, env: int | None = None) -> Probe:
+    """Of its first sensor."""
+    return next(probes(module, state, env))
+
+
+def probes(module: Sensor | Pipeline, state: TensorDictBase, env: int | None = None) -> Iterator[Probe]:
     """Of all environments or of one, as at the start of an episode. Module, state and random numbers are untouched."""
-    sensor = module.sensor if isinstance(module, Pipeline) else module
-    if not isinstance(sensor, Sensor):
+    if not isinstance(module, Sensor | Pipeline):
         raise TorchrayError(f"expected a DepthCamera, Lidar, HeightScan or Pipeline; got {type(module).__name__}")
-    inputs, envs, device = module._inputs(state), state.batch_size[0], sensor.device
-    if not envs:
-        raise TorchrayError("the state has no environments; give at least one")
-    rows = slice(None) if env is None else slice(checks.whole("env", env, most=envs - 1), env + 1)
-    # A sensor that reads no poses may still be drawn among moving bodies.
-    inputs = {key: state[key] for key in ("body_pos", "body_quat") if _both_poses(state, sensor)} | inputs
-    twin = copy.deepcopy(sensor, {id(mount): mount for mount in sensor.rig.live_mounts or ()})
-    twin.reset()
-    twin.fixed_aim = None  # which would leave out the mounts' frames
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        scan, reading = twin._scan(inputs, envs, None if twin.clock is None else twin.clock(envs))
-    rays, caster = scan.aim.rays, sensor.caster
+    for index, sensor in enumerate([module] if isinstance(module, Sensor) else [lane.sensor for lane in module.lanes]):
+        inputs, envs = module.inputs(state, index, only=POSE_KEYS), state.batch_size[0]
+        if not envs:
+            raise TorchrayError("the state has no environments; give at least one")
+        # A sensor that reads no poses may still be drawn among moving bodies.
+        inputs = {key: state[key] for key in POSE_KEYS if _both_poses(state, sensor)} | inputs
+        rows = slice(None) if env is None else slice(checks.whole("env", env, most=envs - 1), env + 1)
+        yield _probe(sensor.source(), sensor.world.poses(inputs, envs), envs, rows)
+
+
+@torch.no_grad()
+def _probe(sensor: Sensor, poses: Poses, envs: int, rows: slice) -> Probe:
+    device, scene = sensor.device, sensor.world.scene
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        tick = None if sensor.num_envs is None else Clock(sensor.num_envs).to(device)(envs, {}, Ledger())
+        if tick is not None:
+            tick.dice.drawn()
+        # With a copy of the dice, the reading gets the errors that the rays have.
+        reading = sensor.read(poses, envs, tick and tick._replace(dice=copy.copy(tick.dice)))
+        placed = sensor.rig.place(poses, envs, tick)
+        rays = sensor.aim(placed, tick).rays
 
     def in_rows(tensor: Tensor) -> Tensor:
         return tensor.detach().expand(envs, *tensor.shape[1:])[rows]
 
-    def if_any(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else in_rows(tensor)
-
-    count = max(rays.origins.shape[1], rays.directions.shape[1])
-    wanted = max(MAX_RAYS // len(range(envs)[rows]), MIN_RAYS_PER_ENV)
-    kept = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:wanted].sort().values.to(device)
-
-    def sampled(tensor: Tensor) -> Tensor:
-        return in_rows(tensor).expand(-1, count, *tensor.shape[2:])[:, kept]
-
-    origins, directions = rays._replace(
-        origins=sampled(rays.origins),
-        directions=sampled(rays.directions),
-        frame_pos=if_any(rays.frame_pos),
-        frame_quat=if_any(rays.frame_quat),
-    ).in_world()
-    origins, directions = origins.cpu(), torch.nn.functional.normalize(directions, dim=-1).cpu()
-    far = torch.tensor(caster.max_distance) if rays.far is None else sampled(rays.far).cpu()
-    world = World(if_any(inputs.get("body_pos")), if_any(inputs.get("body_quat")), if_any(caster.variants), device)
-    bodies, frame_pos = sensor.rig.bodies.tolist(), in_rows(scan.frames.pos).cpu()
-    carriers = frame_pos if world.body_pos is None else world.body_pos[:, bodies].cpu()
+    count = math.prod(sensor.shape)
+    mounts, wanted = len(sensor.rig.ids), max(MAX_RAYS // len(range(envs)[rows]), MIN_RAYS_PER_ENV)
+    kept = torch.randperm(count // mounts, generator=torch.Generator().manual_seed(0))[:wanted].sort().values
+    kept = (torch.arange(0, count, count // mounts)[:, None] + kept).flatten().to(device)
+    # A few environments at a time, since all rays of all would not fit.
+    chosen = Rays(*(in_rows(part) if isinstance(part, Tensor) else part for part in rays))
+    sampled = []
+    for first in range(0, len(chosen.origins), step := max(MAX_RAYS // count, 1)):
+        few = Rays(*(part[first : first + step] if isinstance(part, Tensor) else part for part in chosen))
+        parts = (*in_torch.in_world(few), in_torch.limits(few)[1])
+        sampled.append([x.expand(len(few.origins), count, *x.shape[2:])[:, kept].cpu() for x in parts])
+    origins, directions, far = map(torch.cat, zip(*sampled, strict=True))
+    directions = torch.nn.functional.normalize(directions, dim=-1)
+    origins = origins + sensor.headroom * directions
+    body_pos, body_quat, variants = (None if part is None else in_rows(part) for part in poses)
+    world, bodies = World(body_pos, body_quat, variants, device), list(sensor.rig.ids)
+    mounted = rays._replace(frame_pos=placed.body_pos, frame_quat=placed.body_quat, mount=placed.mount)
+    frame_pos, frame_quat = (in_rows(part).cpu() for part in in_torch.frames(mounted))
+    carriers = frame_pos if body_pos is None else body_pos[:, bodies].cpu()
     return Probe(
-        scene=caster.scene,
+        scene=scene,
         world=world,
         bodies=bodies,
         carriers=torch.where(torch.tensor(sensor.rig.static)[:, None], frame_pos, carriers),
         frame_pos=frame_pos,
-        frame_quat=in_rows(scan.frames.quat).cpu(),
+        frame_quat=frame_quat,
         origins=origins,
         directions=directions,
-        min_distance=caster.min_distance,
+        min_distance=sensor.min_distance,
         blind_distance=sensor.blind_distance,
-        far=far.expand(origins.shape[:2]),
-        hits=world.cast(
-            caster.scene, origins, directions, min_distance=caster.min_distance, cull_backfaces=caster.cull_backfaces
-        ),
-        measure=sensor._measure,
+        far=far - sensor.headroom,
+        hits=world.cast(scene, origins, directions, min_distance=sensor.min_distance, cull_backfaces=sensor.cull_backfaces),
+        measure=sensor.description.quantity,
         reading=in_rows(reading.value).cpu(),
         valid=in_rows(reading.valid).cpu(),
     )
 
 
 def _both_poses(state: TensorDictBase, sensor: Sensor) -> bool:
-    bodies = len(sensor.caster.scene.body_names)
+    bodies = len(sensor.world.scene.body_names)
     poses = ((state.get(key, None), width) for key, width in (("body_pos", 3), ("body_quat", 4)))
     return all(
         isinstance(pose, Tensor)
         and (pose.shape[1:], pose.dtype, pose.device) == ((bodies, width), torch.float32, sensor.device)
         for pose, width in poses
     )
-
-
-def geom_label(scene: Scene, geom: int) -> str:
-    """Most of a robot's geoms have no name, so this also says where to find it."""
-    body, name, kind = int(scene.body[geom]), scene.geom_names[geom], scene.kind[geom]
-    return f"geom {name or geom!r} ({kind}, on body {scene.body_names[body] or body!r})"

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchray import rotations
 from torchray.checks import Array
 from torchray.errors import TorchrayError
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene.scene import Scene, require_scene
 from torchray.sensors.sensor import Sensor
 from torchray.viz import colours, render

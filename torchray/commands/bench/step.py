@@ -1,5 +1,6 @@
 """One case of the benchmark: a step from poses to actions, whole and in segments."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,20 +16,22 @@ from torchray.commands.bench.world import StoredPoses, World
 from torchray.errors import UnsupportedError
 from torchray.runtime.arena import Arena
 from torchray.runtime.graphs import capture
-from torchray.runtime.pipeline import Pipeline, apply_stage
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.scene.selection import with_descendants
 from torchray.sensors.camera import DepthCamera
-from torchray.sensors.caster import Held, SceneCaster, keep_hits
+from torchray.world.world import Held, World as SceneOnDevice, kept, world_of
+from torchray.ledger import Ledger
+from torchray.reading import Reading
+from torchray.ops import rays as in_torch
 from torchray.sensors.height_scan import HeightScan
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.lidar import Lidar
 from torchray.sensors.mount import Mount
 from torchray.sensors.multihop import MultiHop
-from torchray.sensors.rays import Rays
 from torchray.sensors.sensor import Sensor
-from torchray_kernels.query import Poses
+from torchray_kernels.query import Poses, Rays
 
 MAST, PITCH = (0.1, 0.0, 0.3), math.radians(45)
 RINGS = 16
@@ -50,24 +53,25 @@ class Case:
     path: str
 
 
-class _HoppingCaster(SceneCaster):
+class _HoppingWorld(SceneOnDevice):
     """Passes the robot's geoms by casting again."""
 
-    def __init__(self, plain: SceneCaster, robot: int) -> None:
-        scene, limits = plain.scene, {"min_distance": plain.min_distance, "max_distance": plain.max_distance}
-        super().__init__(scene, plain.min_distance, plain.max_distance, False, plain.kernel, ())
-        self.bodies_read = plain.bodies_read
+    def __init__(self, sensor: Sensor, robot: int) -> None:
+        scene = sensor.world.scene
+        super().__init__(scene, sensor.world.kernel, ())
+        self.bodies_read = sensor.world.bodies_read
         ours = with_descendants(np.arange(self.num_bodies) == robot, scene.description.body_parent)
-        self.is_other = self._own(torch.from_numpy(~ours))
-        self.hops = MultiHop(scene, self._accept, hops=HOPS, reads=["body_id"], **limits)  # type: ignore[arg-type]
+        self.is_other = self.own(torch.from_numpy(~ours))
+        self.hops = MultiHop(scene, self._accept, hops=HOPS, reads=["body_id"], max_distance=sensor.max_distance)
 
     def _accept(self, hits: Tensors) -> Tensor:
         return self.is_other[hits["body_id"]]
 
-    def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
-        origins, directions = rays.in_world()
-        inputs: Any = {"origins": origins, "directions": directions, "body_pos": poses.pos, "body_quat": poses.quat}
-        return keep_hits(outputs, rays.measured(self.hops._compute(inputs, origins.shape[0])), into)
+    def cast(
+        self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None, headroom: float = 0.0
+    ) -> Tensors:
+        plain = Rays(*in_torch.in_world(rays), rays.min_distance + headroom, rays.max_distance)
+        return kept(outputs, in_torch.measured(rays, self.hops.cast(poses, plain)), into)
 
 
 def make_sensor(case: Case, scene: Scene, body: int, pos: Sequence[float] | None) -> Sensor:
@@ -106,7 +110,7 @@ class Step:
         scene = world.scene.select(exclude_subtrees=[world.root]) if case.filter == "kernel" else world.scene
         sensor = make_sensor(case, scene, world.body, pos)
         if case.filter == "multihop":
-            sensor.caster = _HoppingCaster(sensor.caster, world.root)
+            sensor.world = _HoppingWorld(sensor, world.root)
         stages = nn.Normalize(0, sensor.max_distance), nn.History(FRAMES)
         blur = [nn.GaussianBlur(3, sigma=1.0)] if case.sensor == "camera" and min(sensor.shape[1:]) > 1 else []
         self.pipeline = Pipeline(sensor, *blur, *stages, num_envs=case.envs)
@@ -129,7 +133,7 @@ class Step:
         return torch.compile(module, fullgraph=True) if self.case.mode == "compiled" else module
 
     def hit_share(self) -> float:
-        return float(self.pipeline(self._state())["valid"].float().mean())
+        return float(copy.deepcopy(self.pipeline)(self._state())["valid"].float().mean())
 
     def whole(self) -> Run:
         """Returns the actions."""
@@ -142,24 +146,24 @@ class Step:
 
     def segments(self) -> dict[str, Run]:
         """Each runs eagerly, on what the one before it gave."""
-        pipeline, envs, state = self.pipeline, self.case.envs, self._state()
-        sensor, inputs, clock = pipeline.sensor, pipeline._inputs(state), pipeline._clock
-        (upload,) = self.backend._uploads.values()
-        tick = clock(envs)
-        scan, reading = sensor._scan(inputs, envs, tick if sensor.clock else None)
-        rays, poses, caster = scan.aim.rays, sensor.caster.poses(inputs, envs), sensor.caster
-        limits = caster.min_distance, caster.max_distance, False, caster.kernel, ()
-        plain, empty = (
-            SceneCaster(seen, *limits).to(self.device) for seen in (caster.scene, caster.scene.select(geoms=[]))
-        )
+        pipeline, envs, state = copy.deepcopy(self.pipeline), self.case.envs, self._state()
+        ((inputs, poses),), (lane,), upload = pipeline.accept(state), pipeline.lanes, self.backend.upload(self.arena)
+        sensor, scene = lane.sensor, lane.sensor.world.scene
+        rays = sensor.aim(sensor.rig.place(poses, envs, None), None).rays
+        plain, empty = (world_of(seen).to(self.device) for seen in (scene, scene.select(geoms=[])))
         # A ray of no length is dropped before it meets anything.
-        no_ray = Rays(rays.origins[:, :1], 0 * rays.directions[:, :1], rays.frame_pos, rays.frame_quat)
+        no_ray = Rays(rays.origins[:, :1], 0 * rays.directions[:, :1], 0.0, 1.0, False, rays.frame_pos, rays.frame_quat)
+
+        def read() -> Reading:
+            ledger = Ledger()
+            reading: Reading = sensor.read(poses, envs, lane.clock(envs, inputs, ledger))
+            ledger.commit([])
+            return reading
+
+        reading = read()
 
         def through_stages() -> Tensor:
-            passed = reading
-            for stage in pipeline.stages:
-                passed = apply_stage(stage, passed, tick)
-            return passed.value
+            return next(iter(lane.flow(reading).values()))  # type: ignore[no-any-return]
 
         stacked = through_stages()
         segments: dict[str, Run] = {
@@ -167,7 +171,7 @@ class Step:
             "pose upload": upload.finish,
             "bounds update": lambda: plain.cast(["distance"], poses, no_ray),
             "ray generation": lambda: empty.cast(["distance", "hit"], poses, rays),
-            "intersection": lambda: sensor._scan(inputs, envs, clock(envs) if sensor.clock else None),
+            "intersection": read,
             "stages": through_stages,
             "arena write": lambda: self.arena["rays"].copy_(stacked),
             "policy": lambda: self.policy(self.arena.tensor),

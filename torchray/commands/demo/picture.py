@@ -4,7 +4,7 @@ from PIL import Image
 from tensordict import TensorDictBase
 
 from torchray.commands.demo.world import LANES
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.viz import colours, render
 from torchray.viz.probe import probe

@@ -12,7 +12,7 @@ from torchray.commands.demo import robot
 from torchray.commands.demo.picture import picture
 from torchray.commands.demo.world import DRAWN_GROUPS, Simulations, add_terrain, robot_spec, uncastable
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.runtime.pipeline import Pipeline
+from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.scene.mujoco_model import compile_model
 from torchray.sensors.camera import DepthCamera

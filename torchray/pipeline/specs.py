@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchray.errors import TorchrayError, UnsupportedError
+import numpy as np
 
-VERSION = 1
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.settings import UPGRADES
+
+VERSION = 2
 # Above the rounding of float32 settings on another platform, and below any change that a user would mean.
 TOLERANCE = 1e-6
 
@@ -20,16 +23,19 @@ def plain(layout: Mapping[str, Any]) -> dict[str, Any]:
 
 def check(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     if not isinstance(saved, Mapping) or not isinstance(saved.get("version"), int):
-        raise TorchrayError(f"expected an arena's spec, a dict with a version; got {saved!r:.200}")
+        raise TorchrayError(f"expected a spec, a dict with a version; got {saved!r:.200}")
     if saved["version"] > VERSION:
         raise UnsupportedError(f"this spec is in format {saved['version']}; upgrade torchray to load it")
-    lines = list(_differences("", saved, current))
+    lines = list(_differences("", UPGRADES["spec"](saved, current), current))
     if lines:
         raise TorchrayError("\n  ".join(["the checkpoint was made for other observations:", *lines]))
 
 
 def _differences(path: str, saved: Any, current: Any) -> Iterator[str]:
-    if isinstance(saved, Mapping) and isinstance(current, Mapping):
+    if path.endswith(".sensor.mounts") and any(isinstance(mounts, Mapping) for mounts in (saved, current)):
+        if not _overlap(saved, current):
+            yield _line(path, saved, current)
+    elif isinstance(saved, Mapping) and isinstance(current, Mapping):
         for key in dict.fromkeys([*saved, *current]):
             yield from _differences(f"{path}.{key}", saved.get(key, "absent"), current.get(key, "absent"))
     elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) and saved:
@@ -45,6 +51,15 @@ def _differences(path: str, saved: Any, current: Any) -> Iterator[str]:
             yield _line(path, saved, current)
     elif saved != current:
         yield _line(path, saved, current)
+
+
+def _overlap(*mounts: Any) -> bool:
+    """Mounts that differ between environments are ranges, and evaluation may use other values within them."""
+    try:
+        ends = np.array([(part["low"], part["high"]) if isinstance(part, Mapping) else (part, part) for part in mounts], float)
+    except (KeyError, ValueError, TypeError):
+        return False
+    return bool((ends[:, 0].max(0) <= ends[:, 1].min(0) + TOLERANCE).all())
 
 
 def _line(path: str, saved: Any, current: Any) -> str:

@@ -1,28 +1,32 @@
-"""The part of every sensor that holds its scene and calls the op."""
+"""`World`: a scene on a device, and the one place that casts into it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from torchray import checks, ops
+from torchray import checks, ledger, ops
 from torchray.contract.capabilities import CAPABILITIES, Capabilities, allowed_approximations
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.module import DeviceModule, update_rows
+from torchray.module import DeviceModule, by_row, differentiated
+from torchray.ops import rays as in_torch
 from torchray.scene.scene import Scene, require_scene
-from torchray.sensors import gradients
-from torchray.sensors.keyed import Tensors
-from torchray.sensors.rays import Rays
+from torchray.world import gradients
 from torchray.world.support import capabilities
-from torchray_kernels.query import Geometry, Poses
+from torchray_kernels import layout
+from torchray_kernels.query import Geometry, Poses, Rays
 
 POSE_KEYS = ("body_pos", "body_quat")
+Tensors = dict[str, Tensor]
+_sense, _sense_into = torch.ops.torchray._sense.default, torch.ops.torchray._sense_into.default  # noqa: SLF001
 
 
 class Held(NamedTuple):
-    results: Tensors
+    """Only the due rows are traced, into tensors that keep the others."""
+
+    results: Mapping[str, Tensor]
     due: Tensor
 
 
@@ -31,42 +35,21 @@ def leave_out(body_pos: Tensor, bodies: frozenset[int]) -> None:
     vars(body_pos)["_left_out"] = bodies
 
 
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
+def world_of(scene: Scene, kernel: str = "auto", allow_approximate: Iterable[str] = ()) -> "World":
+    return (World if require_scene(scene).description.native is None else NativeWorld)(scene, kernel, allow_approximate)
 
 
-def keep_hits(outputs: Sequence[str], hits: Tensors, into: Held | None) -> Tensors:
-    return {
-        name: hits[name] if into is None else update_rows(into.results[name], into.due, hits[name]) for name in outputs
-    }
+class World(DeviceModule):
+    """Its geometry belongs to the scene, which hands the same tensors to every world on a device."""
 
-
-class SceneCaster(DeviceModule):
-    """Its geometry belongs to the scene, which hands the same tensors to every caster on a device."""
-
-    def __init__(
-        self,
-        scene: Scene,
-        min_distance: float,
-        max_distance: float,
-        cull_backfaces: bool,
-        kernel: str,
-        allow_approximate: Iterable[str],
-    ) -> None:
+    def __init__(self, scene: Scene, kernel: str, allow_approximate: Iterable[str]) -> None:
         super().__init__()
-        self.scene = require_scene(scene)
-        self.min_distance = checks.number("min_distance", min_distance)
-        self.max_distance = checks.number("max_distance", max_distance)
-        ops.check_range(self.min_distance, self.max_distance)
-        self.cull_backfaces = bool(cull_backfaces)
-        self.kernel = checks.choice("kernel", kernel, ops.KERNELS)
+        self.scene, self.kernel = scene, checks.choice("kernel", kernel, ops.KERNELS)
         description, self.variables = scene.description, scene.variables
         self.num_bodies = len(scene.body_names)
-        self.body_moves = self._own(torch.from_numpy(~description.body_static))
-        moves, kinds = (
-            ~description.body_static[description.body][scene.selection],
-            set(compress(scene.kind, scene.selection)),
-        )
+        self.body_moves = self.own(torch.from_numpy(~description.body_static))
+        moves = ~description.body_static[description.body][scene.selection]
+        kinds = set(compress(scene.kind, scene.selection))
         self.needs_poses = bool(moves.any())
         self.bodies_read = frozenset(description.body[scene.selection][moves].tolist())
         self.allowed = allowed_approximations(allow_approximate)
@@ -83,10 +66,8 @@ class SceneCaster(DeviceModule):
         self._bind()
 
     def _bind(self) -> None:
-        native = self.scene.description.native
-        self.native = None if native is None else native.caster(self.scene.selection)
-        self.geometry = tuple(self.scene.geometry(self.device)) if native is None else ()
-        if native is None and self.device.type != "meta":
+        self.geometry: Any = tuple(self.scene.geometry(self.device))
+        if self.device.type != "meta":
             # Now, so that no step has to read them.
             ops.check_geometry(self._geometry(), self.variants)
 
@@ -107,8 +88,6 @@ class SceneCaster(DeviceModule):
 
     def require(self, *uses: str, envs: int | None = None) -> None:
         """Refuse now what a module would use and cannot have. Outputs that need no capability may be among `uses`."""
-        if "face_id" in uses and self.scene.description.native is not None:
-            raise UnsupportedError(f"{self.capabilities.backend} gives no face_id; leave it out")
         names = (f"raycast.{'geom_id' if use == 'face_id' else use}" for use in uses)
         self.required += tuple(name for name in names if name in CAPABILITIES)
         self.capabilities.require(*self.required, allow_approximate=self.allowed)
@@ -118,7 +97,7 @@ class SceneCaster(DeviceModule):
         if self.variables is not None and envs is not None and envs != self.variables.num_envs:
             raise TorchrayError(f"the scene's variables are for {self.variables.num_envs} environments, not {envs}")
 
-    def poses(self, inputs: Tensors, envs: int) -> Poses:
+    def poses(self, inputs: Mapping[str, Tensor], envs: int) -> Poses:
         self.check_envs(envs)
         if "body_pos" not in inputs:
             return Poses(variants=self.variants)
@@ -143,36 +122,29 @@ class SceneCaster(DeviceModule):
                 )
         return Poses(inputs["body_pos"], inputs["body_quat"], self.variants)
 
-    def cast(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None) -> Tensors:
-        """With `into`, only its due rows are traced, and the results may be its own tensors."""
-        if not gradients.wanted(*poses, *rays.differentiable()):
-            return self._trace(outputs, poses, rays, into)
-        needed = list(dict.fromkeys([*outputs, *gradients.NEEDS]))
-        plain = Rays(*map(_detached, rays))._replace(gain=None, offset=None, fill=None)
-        hits = self._trace(needed, Poses(*map(_detached, poses)), plain, None)
-        hits = gradients.attach(hits, *rays.in_world(), poses, self.body_moves)
-        return keep_hits(outputs, rays.measured(hits), into)
+    def cast(
+        self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None = None, headroom: float = 0.0
+    ) -> Tensors:
+        """With `into`, the results may be its own tensors. `ops.ground` explains `headroom`."""
+        moved = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.mount, rays.point_frame
+        if not differentiated(poses.pos, poses.quat, *moved):
+            return self._trace(outputs, poses, rays, into, headroom)
+        needed, plain = list(dict.fromkeys([*outputs, *gradients.NEEDS])), in_torch.unmeasured(rays)
+        hits = self._trace(needed, Poses(*map(_detached, poses)), Rays(*map(_detached, plain)), None, headroom)
+        hits = gradients.attach(hits, *in_torch.in_world(rays), poses, self.body_moves)
+        return kept(outputs, in_torch.measured(rays, hits), into)
 
-    def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None) -> Tensors:
-        if self.native is not None:
-            hits = self.native(
-                *rays.in_world(),
-                *rays.limits(self.min_distance, self.max_distance),
-                self.max_distance,
-                self.cull_backfaces,
-            )
-            return keep_hits(outputs, rays.measured(hits), into)
-        origins, directions, *optional, heading, columns, gain, offset, fill = rays
-        query: tuple[Any, ...] = (*self._geometry(), poses.pos, poses.quat, origins, directions)
-        query += self.min_distance, self.max_distance, " ".join(outputs)
-        query += self.cull_backfaces, *optional, poses.variants, self.kernel, heading, columns, gain, offset, fill
+    def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None, headroom: float) -> Tensors:
+        given = dict(zip(Rays._fields, rays, strict=True))
+        given.update(outputs=" ".join(outputs), variants=poses.variants, kernel_name=self.kernel, headroom=headroom)
+        query = (*self._geometry(), poses.pos, poses.quat, *[given[name] for name in _AFTER_POSES])
         if into is None:
-            return dict(zip(outputs, torch.ops.torchray.cast.default(*query), strict=True))
-        torch.ops.torchray.cast_into.default([into.results[name] for name in outputs], into.due, *query)
-        return into.results
+            return dict(zip(outputs, _sense(*query), strict=True))
+        _sense_into([into.results[name] for name in outputs], into.due, *query)
+        return dict(into.results)
 
     def extra_repr(self) -> str:
-        return f"{self.scene}, {self.min_distance:g} to {self.max_distance:g} m"
+        return repr(self.scene)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -182,8 +154,45 @@ class SceneCaster(DeviceModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in ("geometry", "native")}
+        return {name: value for name, value in state.items() if name != "geometry"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.variables = self.scene.variables
         self._bind()
+
+
+class NativeWorld(World):
+    """A simulator's own ray caster stands in for the kernels."""
+
+    def _bind(self) -> None:
+        native: Any = self.scene.description.native
+        self.geometry = native.caster(self.scene.selection)
+
+    def require(self, *uses: str, envs: int | None = None) -> None:
+        if "face_id" in uses:
+            raise UnsupportedError(f"{self.capabilities.backend} gives no face_id; leave it out")
+        super().require(*uses, envs=envs)
+
+    def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None, headroom: float) -> Tensors:
+        near, far = in_torch.limits(rays)
+        # It cannot tell which geom a ray has passed, so it steps clear of it.
+        near = near if rays.passed is None else near + layout.HOP_GAP
+        hits = self.geometry(*in_torch.in_world(rays), near, far, rays.max_distance, rays.cull_backfaces)
+        return kept(outputs, in_torch.measured(rays, hits), into)
+
+
+_AFTER_POSES = ops.Arguments._fields[ops.Arguments._fields.index("origins") :]
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def kept(outputs: Sequence[str], hits: Tensors, into: Held | None) -> Tensors:
+    """What the op does with `into`, for results that were made for all rows."""
+    if into is None:
+        return {name: hits[name] for name in outputs}
+    merged = {name: torch.where(by_row(into.due, hits[name]), hits[name], into.results[name]) for name in outputs}
+    ledger.commit([into.results[name] for name in outputs], [merged[name].detach() for name in outputs], [])
+    return merged

@@ -7,7 +7,6 @@ forward mode and under `torch.func`.
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torchray import rotations
 from torchray_kernels.query import Poses
@@ -15,12 +14,6 @@ from torchray_kernels.query import Poses
 NEEDS = ("distance", "hit", "normal", "body_id")
 # Nearer to tangent than this, a ray has no gradient.
 MIN_COSINE = 1e-6
-
-
-def wanted(*tensors: Tensor | None) -> bool:
-    if forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def attach(

@@ -1,0 +1,146 @@
+"""All that a step does beyond computing: it draws a key, and it changes state, at its very end and all at once.
+
+These are ops so that the compiler keeps their order and makes no output of a tensor that is held, and so that
+`torch.func` lets them write.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchray.module import by_row, empty
+from torchray_kernels import hashing
+
+_library = torch.library.Library("torchray", "FRAGMENT")
+
+
+def _define(schema: str, run: object, fake: object, *tags: torch.Tag) -> torch._ops.OpOverload:  # type: ignore[type-arg]
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchray::{name}", fake, lib=_library)  # type: ignore[arg-type]
+    return getattr(torch.ops.torchray, name).default  # type: ignore[no-any-return]
+
+
+def _nothing(*arguments: object) -> None:
+    return None
+
+
+def _copy_all(targets: list[Tensor], values: list[Tensor], after: list[Tensor]) -> None:
+    """In one call, which no signal interrupts. `after` only makes the compiler wait for it."""
+    torch._foreach_copy_(targets, values)  # noqa: SLF001
+
+
+def _put_rows(store: Tensor, slots: Tensor, values: Tensor) -> None:
+    store.index_copy_(0, slots, values)
+
+
+def _take_rows_into(target: Tensor, store: Tensor, slots: Tensor) -> None:
+    if target.is_contiguous():
+        torch.index_select(store, 0, slots.flatten(), out=target.view(slots.numel(), *store.shape[1:]))
+    else:
+        torch.ops.aten.index.Tensor_out(store, [slots], out=target.view(*slots.shape, *store.shape[1:]))
+
+
+def _take_rows(store: Tensor, slots: Tensor) -> Tensor:
+    taken = empty((*slots.shape, *store.shape[1:]), store.dtype, store.device)
+    _take_rows_into(taken, store, slots)
+    return taken
+
+
+commit = _define("_commit(Tensor(a!)[] targets, Tensor[] values, Tensor[] after) -> ()", _copy_all, _nothing)
+put_rows = _define("_put_rows(Tensor(a!) store, Tensor slots, Tensor values) -> ()", _put_rows, _nothing)
+take_rows_into = _define("_take_rows_into(Tensor(a!) to, Tensor store, Tensor slots) -> ()", _take_rows_into, _nothing)
+take_rows = _define(
+    "_take_rows(Tensor store, Tensor slots) -> Tensor",
+    _take_rows,
+    lambda store, slots: store.new_empty(*slots.shape, *store.shape[1:]),
+)
+copy_of = _define(
+    "_copy_of(Tensor held) -> Tensor",
+    lambda held: empty(held.shape, held.dtype, held.device).copy_(held),
+    lambda held: held.new_empty(held.shape),
+)
+# From torch's generator itself, so that a compiled step draws what an eager one does.
+draw_keys = _define(
+    "_draw_keys(Tensor like) -> Tensor",
+    lambda like: torch.randint(-(2**31), 2**31, like.shape, dtype=torch.int32, device=like.device),
+    lambda like: like.new_empty(like.shape),
+    torch.Tag.nondeterministic_seeded,
+)
+# Inlined, it would be computed again for each environment.
+scattered = _define(
+    "_scattered(Tensor key, int first, SymInt count) -> Tensor",
+    lambda key, first, count: hashing.scattered(first, count, key.device),
+    lambda key, first, count: key.new_empty(count),
+)
+
+
+class Ledger:
+    """A step reads state as the last step left it. What it `put`s takes effect with `commit`, or never."""
+
+    simulated = True
+
+    def __init__(self) -> None:
+        self._targets: list[Tensor] = []
+        self._values: list[Tensor] = []
+
+    def read(self, held: Tensor) -> Tensor:
+        return held
+
+    def put(self, held: Tensor, value: Tensor) -> None:
+        self._targets.append(held)
+        self._values.append(value.detach())
+
+    def update(self, held: Tensor, rows: Tensor, fresh: Tensor) -> Tensor:
+        """Take `fresh` into the masked rows. The result is a tensor of its own, with those rows' gradients."""
+        merged = torch.where(by_row(rows, held), fresh, self.read(held))
+        self.put(held, merged)
+        return merged
+
+    def exchange(self, store: Tensor, slot: Tensor, value: Tensor, wanted: Tensor, into: Tensor | None) -> Tensor:
+        """Write each row's `slot` of a store [envs, slots, ...], and read its `wanted` ones [envs, n].
+
+        A store is too large to copy, so this writes at once: give it slots that no completed step has left in use.
+        """
+        rows, first = store.flatten(0, 1), torch.arange(0, store.shape[:2].numel(), store.shape[1], device=slot.device)
+        put_rows(rows, first + slot, value.detach().to(store.dtype))
+        if into is None:
+            return take_rows(rows, first[:, None] + wanted)  # type: ignore[no-any-return]
+        take_rows_into(into, rows, first[:, None] + wanted)
+        return into.view(*wanted.shape, *store.shape[2:])
+
+    def draw(self, held: Tensor, rows: Tensor | None) -> Tensor:
+        key: Tensor = draw_keys(held)
+        return key if rows is None else self.update(held, rows, key)
+
+    def commit(self, outputs: Iterable[Tensor]) -> None:
+        if self._targets:
+            commit(self._targets, self._values, [output.detach() for output in outputs])
+
+
+class Dice:
+    """A key for each row's frame, drawn at its first use, and the count of the elements that have been hashed."""
+
+    def __init__(self, ledger: Ledger, held: Tensor, due: Tensor | None) -> None:
+        self._ledger, self._held, self._due = ledger, held, due
+        self.key: Tensor | None = None
+        self.used = 0
+
+    def drawn(self) -> Tensor:
+        if self.key is None:
+            self.key = self._ledger.draw(self._held, self._due)
+        return self.key
+
+    def bits(self, shape: Sequence[int]) -> Tensor:
+        """int32 [envs, *shape]."""
+        key, first = self.drawn(), self.used
+        self.used += math.prod(shape)
+        return hashing.bits(key, scattered(key, first, math.prod(shape))).reshape(key.shape[0], *shape)
+
+    def of_rows(self, rows: slice) -> "Dice":
+        """Dice that give these rows the numbers that they would get next."""
+        part = Dice(self._ledger, self._held, self._due)
+        part.key, part.used = self.drawn()[rows], self.used
+        return part

@@ -1,0 +1,228 @@
+"""Stages in order, and in branches, bound to the reading that they will get."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleDict, ModuleList
+
+from torchray.clock import State, Tick
+from torchray.contract.protocols import Spec
+from torchray.errors import TorchrayError
+from torchray.module import DeviceModule, differentiated, empty
+from torchray.nn.foreign import Foreign, trial
+from torchray.nn.stage import Stage
+from torchray.nn.timing import History, Hold
+from torchray.nn.values import Flatten
+from torchray.reading import SERIAL, Description, Reading
+from torchray.settings import Configured, is_ours
+
+# The branches that lead to an output, and then its name.
+Path = tuple[str, ...]
+# Eagerly on the CPU, stateless stages take this many elements at a time, which then stay in the cache.
+BLOCK = 2**18
+
+
+class Branch(Configured):
+    """Gives one reading to several lists of stages. Each one's outputs go under its name: out["actor", "depth"].
+
+    Stages that follow it are added to every branch.
+    """
+
+    def __init__(self, **branches: Module | Sequence[Module]) -> None:
+        super().__init__()
+        if not branches:
+            raise TorchrayError("give Branch its lists of stages by name, such as Branch(actor=[nn.d435()], critic=[])")
+        self.branches = {name: unnested([stages]) for name, stages in branches.items()}
+
+    def forward(self, *arguments: Any) -> Any:
+        raise TorchrayError("a Branch works only in a Pipeline")
+
+
+def unnested(stages: Iterable[Any]) -> tuple[Module, ...]:
+    """Lists, and sequences that hold stages, are opened."""
+    found: list[Module] = []
+    for stage in stages:
+        inner = list(stage.modules())[1:] if isinstance(stage, Module) else []
+        ours = [part for part in inner if isinstance(part, Stage | Branch)]
+        if isinstance(stage, list | tuple) or (type(stage) is torch.nn.Sequential and ours):
+            found += unnested(stage)
+        elif not isinstance(stage, Module):
+            raise TorchrayError(f"a stage must be an instance of torch.nn.Module; got {stage!r:.200}")
+        else:
+            for part in ours:
+                if isinstance(part, Branch) or not part.stateless or (part.simulated and not isinstance(stage, Stage)):
+                    raise TorchrayError(
+                        f"{type(part).__name__} inside {type(stage).__name__} would get neither resets nor the valid "
+                        "mask; give it to the pipeline directly"
+                    )
+            found.append(stage)
+    return tuple(found)
+
+
+def leaves(stages: Sequence[Module], path: Path = ()) -> Iterator[tuple[Path, tuple[Module, ...]]]:
+    """Each branch's names, and all the stages from the sensor to its end."""
+    for at, stage in enumerate(stages):
+        if isinstance(stage, Branch):
+            for name, own in stage.branches.items():
+                yield from leaves((*stages[:at], *own, *stages[at + 1 :]), (*path, name))
+            return
+    yield path, tuple(stages)
+
+
+def is_simulated(stage: Module) -> bool:
+    return isinstance(stage, Stage) and stage.simulated
+
+
+def is_passive(stage: Module) -> bool:
+    return isinstance(stage, Stage) and stage.passive
+
+
+class Settle(Stage):
+    """Works out the other outputs, so that later stages carry those and not what they are made from."""
+
+    stateless = passive = True
+
+    def bind(self, description: Description) -> Description:
+        return description.settle()
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        return reading.settle()
+
+
+class Flow(DeviceModule):
+    """`flat` and sectors as a first output are shorthand for stages, which come after the leading faults."""
+
+    def __init__(
+        self, stages: Sequence[Module], example: Reading, envs: int, *, flat: bool = False, holds: bool = False
+    ) -> None:
+        """`example` is a blank frame of one environment. `holds` says that some rows will take no frame."""
+        super().__init__()
+        self.to(example.value.device)
+        self.stages, self.branches = ModuleDict(), ModuleList()
+        self.names: tuple[str, ...] = ()
+        self.descriptions: list[Description] = [example.description]
+        with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            for at, stage in enumerate([*stages, None]):
+                if isinstance(stage, Branch):
+                    self.names, rest = tuple(stage.branches), stages[at + 1 :]
+                    for own in stage.branches.values():
+                        self.branches.append(Flow((*own, *rest), example, envs, flat=flat, holds=holds))
+                    break
+                shapes = stage is None or not is_simulated(stage)
+                sectors = shapes and example.description.outputs[0] == "sectors"
+                if not example.description.settled and (sectors or all(map(is_passive, stages[at:]))):
+                    example = self._add(Settle(), example, envs)
+                if flat and shapes:
+                    example, flat = self._add(Flatten(), example, envs), False
+                if stage is not None:
+                    example = self._add(stage, example, envs)
+                    if holds and getattr([*self.stages.values()][-1], "random", False):
+                        example = self._add(Hold(), example, envs)
+        self._specs = {name: Spec(tuple(x.shape[1:]), x.dtype) for name, x in self._outputs(example).items()}
+        if SERIAL in example.frame and not self.names:
+            self.serial = State((), torch.int64).to(self.device)
+            self.serial.allocate(envs)
+        kinds = [type(stage) for stage in self.stages.values()]
+        while kinds and kinds[-1] is Flatten:
+            kinds.pop()
+        # A final history gathers straight into its destination.
+        self._direct = len(kinds) - 1 if kinds[-1:] == [History] and not self.names else None
+        self._runs = _runs([*self.stages.values()])
+
+    def _add(self, module: Module, example: Reading, envs: int) -> Reading:
+        if isinstance(module, Stage) and is_ours(type(module)):
+            stage = module.unbound()
+            described = stage.bind(example.description)
+        else:
+            stage = Foreign(module)
+            described = stage.examine(example)
+        stage.to(self.device)
+        result = trial(stage, example)(example)
+        stage.allocate(envs, example)
+        # Those with weights are numbered apart, so that a checkpoint's keys outlast a change of noise.
+        learned = sum(name.startswith("learned") for name in self.stages)
+        self.stages[f"learned{learned}" if stage.state_dict() else f"stage{len(self.stages)}"] = stage
+        self.descriptions.append(described.replace(shape=tuple(result.value.shape[1:])))
+        return result.replace(description=self.descriptions[-1], tick=None)
+
+    @property
+    def specs(self) -> dict[Path, Spec]:
+        if not self.names:
+            return {(name,): spec for name, spec in self._specs.items()}
+        pairs = zip(self.names, self.branches, strict=True)
+        return {(name, *path): spec for name, branch in pairs for path, spec in branch.specs.items()}  # type: ignore[operator,union-attr]
+
+    def forward(self, reading: Reading, into: Mapping[Path, Tensor] | None = None) -> dict[Path, Tensor]:
+        """With `into`, only the outputs that it has a tensor for are made, and in those."""
+        stages: list[Any] = list(self.stages.values())
+        first = reading.description.outputs[0]
+        for start, stop in self._runs:
+            if start == self._direct and into is not None:
+                targets = {"value" if name == first else name: target for (name,), target in into.items()}
+                reading = self._through(stages, start, stop, reading.replace(tick=reading.tick._replace(into=targets)))
+            elif stages[start].stateless and _in_blocks(reading):
+                reading = self._by_blocks(stages, start, stop, reading)
+            else:
+                reading = self._through(stages, start, stop, reading)
+        if self.names:
+            outputs = {}
+            for name, branch in zip(self.names, self.branches, strict=True):
+                own = None if into is None else {path[1:]: x for path, x in into.items() if path[0] == name}
+                outputs.update({(name, *path): x for path, x in branch(reading, own).items()})
+            return outputs
+        named = self._outputs(reading)
+        if into is None:
+            return {(name,): output for name, output in named.items()}
+        for (name,), target in into.items():
+            if self._direct is None or name == "fresh":
+                target.copy_(named[name])
+        return dict(into)
+
+    def _through(self, stages: Sequence[Stage], start: int, stop: int, reading: Reading) -> Reading:
+        for at in range(start, stop):
+            reading = stages[at].step(reading, reading.tick).replace(description=self.descriptions[at + 1])
+        return reading
+
+    def _by_blocks(self, stages: Sequence[Stage], start: int, stop: int, reading: Reading) -> Reading:
+        if all(type(stage) in (Settle, Flatten) for stage in stages[start:stop]):
+            return self._through(stages, start, stop, reading)
+        envs, tick, wholes = len(reading.value), reading.tick, list[Tensor]()
+        size, draws = -(-envs // (reading.value.numel() // BLOCK)), any(s.simulated for s in stages[start:stop])
+        for first in range(0, envs, size):
+            rows = slice(first, first + size)
+            own = tick._replace(dice=tick.dice.of_rows(rows)) if draws else tick
+            block = reading.replace(value=reading.value[rows], valid=reading.valid[rows], tick=own)
+            block = self._through(stages, start, stop, block)
+            wholes = wholes or [empty((envs, *x.shape[1:]), x.dtype, x.device) for x in block[:2]]
+            wholes[0][rows], wholes[1][rows] = block.value, block.valid
+        tick.dice.used = own.dice.used
+        return block.replace(value=wholes[0], valid=wholes[1], tick=tick)
+
+    def _outputs(self, reading: Reading) -> dict[str, Tensor]:
+        first, *others = reading.description.outputs
+        outputs = {first: reading.value, **{name: reading.frame[name] for name in others if name in reading.frame}}
+        if SERIAL in reading.frame:
+            outputs["fresh"] = self._fresh(reading.frame[SERIAL], reading.tick)
+        return outputs | {"valid": reading.valid}
+
+    def _fresh(self, serial: Tensor, tick: Tick | None) -> Tensor:
+        """Whether the newest frame is another than at the step before."""
+        if tick is None:
+            return torch.ones_like(serial, dtype=torch.bool)
+        steps = tick.by_steps()
+        return steps.recall(self.serial, -1) != steps.keep(self.serial, serial)
+
+
+def _runs(stages: Sequence[Any]) -> tuple[tuple[int, int], ...]:
+    """Where each stateful stage, and each run of stateless ones, starts and stops."""
+    starts = [at for at, stage in enumerate(stages) if not (at and stage.stateless and stages[at - 1].stateless)]
+    return tuple(zip(starts, [*starts[1:], len(stages)], strict=False))
+
+
+def _in_blocks(reading: Reading) -> bool:
+    if torch.compiler.is_compiling() or reading.tick is None or reading.pixels or len(reading.description.outputs) > 1:
+        return False
+    value = reading.value
+    return value.is_cpu and value.numel() >= 2 * BLOCK and reading.tick.ledger.simulated and not differentiated(value)

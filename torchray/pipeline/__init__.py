@@ -1,0 +1,1 @@
+"""Sensors with their stages: running them, their config, and their export."""

@@ -1,0 +1,176 @@
+"""Settings as plain JSON values, and back. An object is a dict of its arguments, with its "type"."""
+
+import dataclasses
+import importlib
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torchray import checks, nn, patterns
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.nn.stage import plain_attributes
+from torchray.scene.scene import Scene, require_scene
+from torchray.sensors.lens import Pinhole
+from torchray.sensors.mount import Mount
+from torchray.sensors.randomization import Randomization
+from torchray.sensors.sensor import Sensor
+from torchray.settings import Configured, arguments, is_ours, plain
+
+VERSION = 1
+# What a config may call that is no module. Those that read files are left out.
+_MAKERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(patterns, name) for name in patterns.__all__ if not name.startswith("read_")},
+    **{f"Pinhole.{name}": getattr(Pinhole, name) for name in ("from_fov", "from_aperture", "from_matrix", "from_camera")},
+    **{f"Mount.{name}": getattr(Mount, name) for name in ("from_site", "from_camera")},
+    "Pinhole": Pinhole,
+    "Randomization": Randomization,
+    "d435": nn.d435,
+    "float": lambda value: float(value),
+    "tensor": lambda values: torch.tensor(values, dtype=torch.float32),
+    "Parameter": lambda values: Parameter(torch.tensor(values, dtype=torch.float32)),
+}
+
+
+def document(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With its target, Hydra's `instantiate(config, scene=scene)` calls `from_config`."""
+    return {"_target_": "torchray.from_config", "version": VERSION, **_object(kind, settings)}
+
+
+def from_config(config: Mapping[str, Any] | None = None, scene: Scene | None = None, **changes: Any) -> Any:
+    """Build on `scene` what `config()` describes. `changes` replace its entries, such as `num_envs`."""
+    if config is not None and not isinstance(config, Mapping):
+        raise TorchrayError(f"expected a config, the dict that config() gives, and then a scene; got {config!r:.200}")
+    entries = {name: value for name, value in plain({**(config or {}), **changes}).items() if not name.startswith("_")}
+    version = checks.whole("a config's version", entries.pop("version", VERSION), least=1)
+    if version > VERSION:
+        raise UnsupportedError(f"this config is in format {version}; upgrade torchray to load it")
+    return _build({"type": "Pipeline", **entries}, require_scene(scene), entries.get("num_envs"))
+
+
+def _object(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if "type" in settings:
+        raise UnsupportedError(f"a config keeps the name 'type' for itself, and {kind.__name__} uses it; rename that")
+    name = kind.__name__ if is_ours(kind) else f"{kind.__module__}:{kind.__qualname__}"
+    return {"type": name, **{key: _written(value, f"{kind.__name__}'s {key}") for key, value in settings.items()}}
+
+
+def _written(value: Any, what: str) -> Any:
+    if isinstance(value, Tensor) and what.startswith("Mount"):
+        return {"type": "Parameter" if isinstance(value, Parameter) else "tensor", "values": value.tolist()}
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"type": "float", "value": str(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [_written(item, what) for item in value]
+    if isinstance(value, Mapping) and "type" not in value and all(isinstance(key, str) for key in value):
+        return {key: _written(item, what) for key, item in value.items()}
+    if isinstance(value, Scene):
+        return _selection(value)
+    if isinstance(value, nn.Branch):
+        return _object(nn.Branch, value.branches)
+    if isinstance(value, Sensor):
+        return _object(type(value), value.settings | ({"keys": value.renames()} if value.renames() else {}))
+    if isinstance(value, Configured):
+        return _object(type(value), value.settings)
+    if isinstance(value, Pinhole | Randomization):
+        return _object(type(value), dataclasses.asdict(value))
+    if isinstance(value, patterns.Beams):
+        return _object(patterns.Beams, value.settings)
+    if type(value) is torch.nn.Sequential:
+        return _object(torch.nn.Sequential, {"args": list(value)})
+    if isinstance(value, Module):
+        return _object(type(value), _settings_of(value))
+    raise UnsupportedError(f"{what} is a {type(value).__name__}, which a config cannot hold; use numbers, text and lists")
+
+
+def _settings_of(module: Module) -> dict[str, Any]:
+    """A plain module does not record its arguments, but most keep them under the same names."""
+    kind, named = type(module), (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    parameters = (part for part in list(inspect.signature(kind.__init__).parameters.values())[1:] if part.kind in named)
+    settings = {}
+    for part in parameters:
+        value = getattr(module, part.name, part.default)
+        # Such as a layer's bias, which is asked for with a flag.
+        is_flag = isinstance(part.default, bool) and not isinstance(value, bool)
+        if value is not part.default:
+            settings[part.name] = value is not None if is_flag else value
+
+    def summary(of: Module) -> Any:
+        return repr(of), plain_attributes(of), {name: x.shape for name, x in of.state_dict().items()}
+
+    if not any(value is inspect.Parameter.empty or isinstance(value, Tensor) for value in settings.values()):
+        with torch.random.fork_rng([]):
+            try:
+                if summary(kind(**settings)) == summary(module):
+                    return settings
+            except TypeError:
+                pass
+    raise UnsupportedError(
+        f"a config cannot tell how {kind.__name__} was built; keep each of its arguments as an attribute of that name, "
+        "or make it an nn.Stage, which records them"
+    )
+
+
+def _selection(scene: Scene) -> dict[str, Any]:
+    """Arguments of `select`, by group and body where they can be, so that they hold on another terrain too."""
+    tables, chosen = scene.description, scene.selection
+    if not chosen.any():
+        return {"geoms": []}
+    in_groups = np.isin(tables.group, tables.group[chosen])
+    bodies = np.setdiff1d(tables.body[in_groups], tables.body[chosen]).tolist()
+    geoms = np.flatnonzero(in_groups & ~chosen & ~np.isin(tables.body, bodies)).tolist()
+    selection = {
+        "groups": [] if in_groups.all() else np.unique(tables.group[chosen]).tolist(),
+        "exclude_bodies": [tables.body_names[body] or body for body in bodies],
+        "exclude_geoms": [tables.geom_names[geom] or geom for geom in geoms],
+    }
+    return {name: values for name, values in selection.items() if values}
+
+
+def _build(value: Any, scene: Scene, envs: int | None) -> Any:
+    if isinstance(value, tuple):
+        return [_build(item, scene, envs) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    settings = {name: _build(item, scene, envs) for name, item in value.items() if name != "type"}
+    if "type" not in value:
+        return settings
+    make = _MAKERS.get(value["type"]) or _module_class(value["type"])
+    try:
+        if is_sensor := isinstance(make, type) and issubclass(make, Sensor):
+            settings |= {"num_envs": envs} if settings.get("num_envs") is not None and envs is not None else {}
+        if is_sensor or value["type"] == "Pinhole.from_camera":
+            settings["scene"] = scene.select(**settings.get("scene") or {})
+        args, kwargs = arguments(make, settings)
+        return make(*args, **kwargs)
+    except TypeError as error:
+        raise TorchrayError(f"the config's {value['type']} cannot be built: {error}") from None
+
+
+def _module_class(name: Any) -> type[Module]:
+    """Ours by their names, and others as "package.module:Class". Nothing but a module is ever constructed."""
+    home, _, qualified = str(name).rpartition(":")
+
+    def known(kind: type[Module] = Module) -> Iterator[type[Module]]:
+        for child in kind.__subclasses__():
+            yield child
+            yield from known(child)
+
+    if home and not any(kind.__module__ == home for kind in known()):
+        try:
+            importlib.import_module(home)
+        except ImportError as error:
+            raise TorchrayError(f"the config's {name} cannot be imported: {error}") from None
+    here = {kind.__qualname__: kind for kind in known() if (kind.__module__ == home if home else is_ours(kind))}
+    if qualified not in here:
+        raise checks.unknown_name("type", str(name), [*here, *([] if home else _MAKERS)])
+    return here[qualified]
