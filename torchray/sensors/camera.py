@@ -62,7 +62,7 @@ class DepthCamera(Sensor):
                 torch.tensor([errors.focal_length, errors.principal_point, errors.principal_point], dtype=torch.float32)
             )
             self.lens_errors = self._own(torch.zeros(self.clock.num_envs, 1, 3, dtype=torch.float32))
-        self._set_pixels(lens._pixels())
+        self._set_pixels(lens.pixels())
         if ("depth" in self.outputs or limit == "depth") and ((self.cosines <= 0) & self.directions.any(-1)).any():
             raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
 
@@ -71,14 +71,14 @@ class DepthCamera(Sensor):
 
     def _set_pixels(self, pixels: Tensor) -> None:
         self.shape = (1, *pixels.shape[:2])
-        directions = self.lens._unproject(pixels).reshape(1, -1, 3).float()
+        directions = self.lens.unproject(pixels).reshape(1, -1, 3).float()
         self.pixels, self.directions = self._own(pixels.reshape(1, -1, 2).float()), self._own(directions)
         self.cosines, self.origin = self._own(directions[..., 0]), self._own(torch.zeros(1, 1, 3, dtype=torch.float32))
         self._allocate()
 
     def _crop(self, crop: Crop) -> None:
         """From now on, cast only the pixels that this crop keeps."""
-        self._set_pixels(self.lens._pixels()[crop._window(self._blank("valid", 0))])
+        self._set_pixels(self.lens.pixels()[crop._window(self._blank("valid", 0))])
 
     def _aim(self, frames: Frames, tick: Tick | None) -> Aim:
         directions, cosines = self.directions, self.cosines
@@ -86,7 +86,7 @@ class DepthCamera(Sensor):
             errors = update_rows(
                 self.lens_errors, tick.reset, (2 * torch.rand_like(self.lens_errors) - 1) * self.lens_bounds
             )
-            directions = self.lens._unproject((self.pixels - errors[..., 1:]) / (1 + errors[..., :1]))
+            directions = self.lens.unproject((self.pixels - errors[..., 1:]) / (1 + errors[..., :1]))
             cosines = directions[..., 0]
         if self.nominal_axis and self.rig.randomized:
             cosines = rotations.rotate(rotations.from_rpy(self.rig.errors[:, :, 1]), directions)[..., 0]

@@ -1,7 +1,8 @@
 """`Pinhole`: a camera's intrinsics."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from torchray import checks, limits
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene import Scene
 from torchray.scene.scene import require_scene
-from torchray.sensors.distortion import undo_fisheye, undo_radial_tangential
+from torchray.sensors import distortion
 from torchray.sensors.mount import find_camera
 
 MAX_SIDE = 8192
+# A circular fisheye leaves most of a wide image dark, and is told from a wrong one by seeing this far from its axis.
+CIRCULAR_FISHEYE_REACH = math.radians(60)
+# Pixels a side that are tried, to tell whether most of an image has rays.
+SAMPLES = 64
 
 
 def _sides(width: Any, height: Any) -> tuple[int, int]:
@@ -30,6 +35,7 @@ class Pinhole:
     """In pixels, with (0, 0) at the image's top left corner: pixel (row i, column j) is sampled at (j + 0.5, i + 0.5).
 
     `radial_tangential` is OpenCV's (k1, k2, p1, p2[, k3[, k4, k5, k6]]), and `fisheye` its (k1, k2, k3, k4).
+    Any sequence will do, and is kept as a tuple. A pixel past the fold of its model has no ray.
     """
 
     width: int
@@ -38,8 +44,9 @@ class Pinhole:
     fy: float
     cx: float
     cy: float
-    radial_tangential: tuple[float, ...] | None = None
-    fisheye: tuple[float, ...] | None = None
+    radial_tangential: Sequence[float] | None = None
+    fisheye: Sequence[float] | None = None
+    _reach = math.pi / 2  # radians from the axis; no field, since it follows from them
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = dict(zip(("width", "height"), _sides(self.width, self.height), strict=True))
@@ -56,11 +63,30 @@ class Pinhole:
                     )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if self.radial_tangential and not self.directions().any(-1).all():
+        if self.fisheye is not None:
+            self._limit_to(distortion.fisheye_reach(self.fisheye))
+        elif self.radial_tangential is not None:
+            self._limit_to(distortion.radial_tangential_reach(self.radial_tangential))
+
+    def _limit_to(self, reach: float) -> None:
+        # Found now, because a compiled step that calls `unproject` cannot look for roots.
+        object.__setattr__(self, "_reach", reach)
+        if self.fisheye is not None and reach >= CIRCULAR_FISHEYE_REACH:
+            return
+        sampled = self._grid(min(self.width, SAMPLES), min(self.height, SAMPLES))
+        if self.unproject(sampled).any(-1).double().mean() < 0.5:
+            name, order = ("fisheye", "k1, k2, k3, k4") if self.fisheye else ("radial_tangential", "k1, k2, p1, p2, k3")
             raise TorchrayError(
-                f"radial_tangential={self.radial_tangential} folds over inside the image, so some pixels have no ray; "
-                "check the order (k1, k2, p1, p2, k3), or calibrate with points near the corners"
+                f"{name}={getattr(self, name)} folds over so near the axis that most pixels have no ray; "
+                f"check the order ({order}), and that the focal lengths are in pixels of this image"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def from_fov(
@@ -144,22 +170,27 @@ class Pinhole:
         return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
 
     def directions(self) -> Tensor:
-        """Unit vectors [height, width, 3] in the sensor frame; zero for a pixel outside a fisheye's circle."""
-        return self._unproject(self._pixels()).float()
+        """Unit vectors [height, width, 3] in the sensor frame; zero for a pixel that has no ray."""
+        return self.unproject(self.pixels()).float()
 
-    def _pixels(self) -> Tensor:
+    def pixels(self) -> Tensor:
         """Each pixel's centre [height, width, 2], relative to the principal point."""
-        columns, rows = (
-            torch.arange(side, dtype=torch.float64, device="cpu") + 0.5 for side in (self.width, self.height)
-        )
-        return torch.stack(torch.meshgrid(columns - self.cx, rows - self.cy, indexing="xy"), -1)
+        return self._grid(self.width, self.height)
 
-    def _unproject(self, pixels: Tensor) -> Tensor:
+    def _grid(self, columns: int, rows: int) -> Tensor:
+        right, down = (
+            (torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) * (side / count)
+            for count, side in ((columns, self.width), (rows, self.height))
+        )
+        return torch.stack(torch.meshgrid(right - self.cx, down - self.cy, indexing="xy"), -1)
+
+    def unproject(self, pixels: Tensor) -> Tensor:
+        """Unit vectors [..., 3] through points [..., 2] like those of `pixels`; zero where there is no ray."""
         right, down = pixels[..., 0] / self.fx, pixels[..., 1] / self.fy
         if self.fisheye is not None:
-            directions, solved = undo_fisheye(right, down, self.fisheye)
+            directions, solved = distortion.undo_fisheye(right, down, self.fisheye, self._reach)
         elif self.radial_tangential is not None:
-            directions, solved = undo_radial_tangential(right, down, self.radial_tangential)
+            directions, solved = distortion.undo_radial_tangential(right, down, self.radial_tangential, self._reach)
         else:
             directions, solved = torch.stack([torch.ones_like(right), -right, -down], -1), None
         unit = directions / directions.square().sum(-1, keepdim=True).sqrt()
