@@ -158,7 +158,7 @@ def test_archives_are_never_unpickled_inflated_or_believed(tmp_path, read):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("version", lambda _: 2, "format 2; upgrade"),
+        ("version", lambda _: 3, "format 3; upgrade"),
         ("faces", lambda faces: faces + 1, "vertex 8"),
         ("faces/shapes", lambda shapes: shapes * 2**40, "does not add up"),
         ("body", lambda body: body - 1, "body must be from 0 to 1"),
@@ -221,7 +221,7 @@ def test_a_spoiled_file_is_refused_or_can_be_cast(tmp_path):
         (lambda scene: scene.meshes[0]._faces.fill(8), "vertices must be from 0 to 7"),
         (lambda scene: scene.surface[2]._heights.fill(np.nan), "heights must be finite"),
         (lambda scene: scene.description.body.fill(2), "body must be from 0 to 1"),
-        (lambda scene: setattr(scene, "_selected", np.ones(2, bool)), r"selected must be bool_? \[5\]"),
+        (lambda scene: setattr(scene, "selection", np.ones(2, bool)), r"selected must be bool_? \[5\]"),
         (lambda scene: setattr(scene.variables, "quat", torch.ones(2, 1, 4)), "quat must be"),
         (lambda scene: setattr(scene.variables, "ids", (3, 4, 9)), "not those of their geoms"),
     ],

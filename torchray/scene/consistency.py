@@ -135,9 +135,10 @@ def _check_attachment(label: str, attachment: Attachment, bodies: int) -> None:
 
 def _check_camera(label: str, camera: Camera, bodies: int) -> None:
     _check_attachment(label, camera.attachment, bodies)
-    if not isinstance(camera.mode, str) or not isinstance(camera.orthographic, bool):
-        raise TorchrayError(f"the mode of {label} must be a string, and orthographic true or false")
+    if not isinstance(camera.mode, str) or not isinstance(camera.projection, str):
+        raise TorchrayError(f"the mode and the projection of {label} must be strings")
     checks.array(f"the resolution of {label}", camera.resolution, (2,), integer=True)
     checks.number(f"the field of view of {label}", camera.fovy_deg)
     checks.array(f"the sensor size of {label}", camera.sensor_size, (2,))
     checks.array(f"the intrinsics of {label}", camera.intrinsic, (4,))
+    checks.array(f"the distortion of {label}", camera.distortion, ("n",))

@@ -101,9 +101,11 @@ def _camera(model: Any, name: str) -> Camera:
     return Camera(
         attachment=_attachment(model.camera(name)),
         mode=mujoco.mjtCamLight(int(model.cam_mode[i])).name.removeprefix("mjCAMLIGHT_").lower(),
-        orthographic=bool(model.cam_projection[i] == mujoco.mjtProjection.mjPROJ_ORTHOGRAPHIC),
+        projection=mujoco.mjtProjection(int(model.cam_projection[i])).name.removeprefix("mjPROJ_").lower(),
         resolution=tuple(model.cam_resolution[i].tolist()),
         fovy_deg=float(model.cam_fovy[i]),
         sensor_size=tuple(model.cam_sensorsize[i].tolist()),
         intrinsic=tuple(model.cam_intrinsic[i].tolist()),
+        # MuJoCo 3.11 has no such field.
+        distortion=tuple(model.cam_distortion[i].tolist()) if hasattr(model, "cam_distortion") else (),
     )

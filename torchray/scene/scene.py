@@ -23,7 +23,7 @@ from torchray.scene.surfaces import HeightField, Mesh, read_only
 from torchray.scene.variables import Variables
 from torchray_kernels.query import Geometry
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 
 
 class Scene:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchray import checks, limits
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene import Scene
+from torchray.scene.description import Camera
 from torchray.scene.scene import require_scene
 from torchray.sensors import distortion
 from torchray.sensors.mount import find_camera
@@ -28,6 +29,23 @@ def _sides(width: Any, height: Any) -> tuple[int, int]:
     rows = checks.whole("height", height, least=1, most=MAX_SIDE)
     limits.check(f"a lens of {columns} x {rows} pixels", columns * rows, "rays")
     return columns, rows
+
+
+def _distortion_of(camera: Camera, name: str) -> dict[str, Sequence[float]]:
+    """As `Pinhole`'s arguments. MuJoCo's coefficients are OpenCV's, padded with zeros."""
+    if camera.projection == "orthographic":
+        raise UnsupportedError(f"camera {name!r} is orthographic; cast its parallel rays with RayCast")
+    models = {"perspective": ("radial_tangential", 8), "fisheye": ("fisheye", 4)}
+    if camera.projection not in models:
+        raise UnsupportedError(f"camera {name!r} has the projection {camera.projection!r}, for which there is no lens")
+    model, count = models[camera.projection]
+    if any(camera.distortion[count:]):
+        raise UnsupportedError(
+            f"camera {name!r} has distortion={camera.distortion}, but a {camera.projection} takes {count} coefficients"
+        )
+    if camera.projection == "perspective" and not any(camera.distortion):
+        return {}
+    return {model: (*camera.distortion, *[0.0] * count)[:count]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,17 +169,24 @@ class Pinhole:
 
     @classmethod
     def from_camera(cls, scene: Scene, name: str, *, width: int | None = None, height: int | None = None) -> "Pinhole":
-        """An MJCF camera's view, at its own resolution unless both sides are given."""
+        """An MJCF camera's view, at its own resolution unless both sides are given.
+
+        A `sensorsize` of another shape than the image is cropped about its centre, as MuJoCo Warp does.
+        """
         camera = find_camera(require_scene(scene), name)
-        if camera.orthographic:
-            raise UnsupportedError(f"camera {name!r} is orthographic; cast its parallel rays with RayCast")
+        model = _distortion_of(camera, name)
         if width is None and height is None and camera.resolution == (1, 1):
             raise TorchrayError(f"camera {name!r} has no resolution; give width and height")
         width, height = _sides(*(camera.resolution if width is None and height is None else (width, height)))
-        if not camera.sensor_size[1]:
-            return cls.from_fov(width=width, height=height, vertical_deg=camera.fovy_deg)
-        fx, fy, cx, cy = np.array(camera.intrinsic) * np.tile(np.divide((width, height), camera.sensor_size), 2)
-        return cls(width=width, height=height, fx=fx, fy=fy, cx=width / 2 - cx, cy=height / 2 - cy)
+        if camera.sensor_size[1]:
+            across, down = (checks.positive(f"the sensorsize of camera {name!r}", side) for side in camera.sensor_size)
+            fx, fy, left, up = (length * max(width / across, height / down) for length in camera.intrinsic)
+        else:
+            # With distortion too, fovy gives the focal length of a pinhole, and not the angle that is seen.
+            fovy = checks.positive(f"the fovy of camera {name!r}", camera.fovy_deg, most=180)
+            fx = fy = height / 2 / math.tan(math.radians(fovy) / 2)
+            left = up = 0.0
+        return cls(width=width, height=height, fx=fx, fy=fy, cx=width / 2 - left, cy=height / 2 - up, **model)
 
     def resized(self, *, width: int, height: int) -> "Pinhole":
         """The same view with another number of pixels."""

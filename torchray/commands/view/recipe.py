@@ -62,6 +62,8 @@ def recipe(options: Namespace, scene: torchray.Scene, selection: Call) -> Recipe
     limits = {"min_distance": options.min_distance, "blind_distance": options.blind_distance, "max_distance": reach}
     if options.sensor == "camera":
         kind, part, rays = "DepthCamera", "lens", _lens(options, scene)
+        if _sees_behind(rays({"torchray": torchray, "scene": scene})):
+            limits["outputs"] = ["range"]
     elif options.sensor == "lidar":
         kind, part, rays = "Lidar", "pattern", _beams(options)
         if rays({"torchray": torchray}).shape[0] > 1:
@@ -114,10 +116,21 @@ def _lens(options: Namespace, scene: torchray.Scene) -> Call:
             )
         angles = dict(zip(("horizontal_deg", "vertical_deg"), options.fov_deg or [HORIZONTAL_DEG], strict=False))
         return Call("torchray.Pinhole.from_fov", width=width, height=height, **angles)
-    sides = {"width": width, "height": height}
-    if options.size is None and find_camera(scene, options.camera).resolution != (1, 1):
+    camera, sides = find_camera(scene, options.camera), {"width": width, "height": height}
+    if options.size is None and camera.resolution != (1, 1):
         sides = {}
+    elif options.size is None and all(camera.sensor_size):
+        # Any other shape would crop the sensor.
+        sides["height"] = max(round(width * camera.sensor_size[1] / camera.sensor_size[0]), 1)
     return Call("torchray.Pinhole.from_camera", Name("scene"), options.camera, **sides)
+
+
+def _sees_behind(lens: torchray.Pinhole) -> bool:
+    """Such a lens has range, but no depth."""
+    if lens.fisheye is None:
+        return False
+    directions = lens.directions()
+    return bool(((directions[..., 0] <= 0) & directions.any(-1)).any())
 
 
 def _beams(options: Namespace) -> Call:
