@@ -71,6 +71,47 @@ def test_a_name_that_matches_nothing_is_an_error(filters, message):
         scene_of(ROBOT).select(**filters)
 
 
+SPARSE = f"""{FLOOR}<geom name="ghost" size="1" rgba="1 1 1 0" group="4"/>
+<body name="base"><body name="arm"><joint/><geom name="arm" size="1" group="2"/></body></body>"""
+
+
+@pytest.mark.parametrize(
+    ("filters", "message"),
+    [
+        ({"bodies": "base"}, r"select\(bodies=\['base'\]\) .* no geoms of their own; subtrees="),
+        ({"bodies": iter(["base"]), "geoms": []}, "no geoms of their own"),
+        ({"subtrees": "base", "groups": 0}, r"are in the groups \[2\]"),
+        ({"geoms": "floor", "groups": 2}, r"are in the groups \[0\]"),
+        ({"geoms": "ghost"}, "alpha of 0"),
+        ({"groups": 4}, "alpha of 0"),
+        ({"groups": 2, "exclude_subtrees": "base"}, "exclusions remove all"),
+    ],
+)
+def test_filters_that_together_hold_no_geom_are_an_error(filters, message):
+    with pytest.raises(TorchrayError, match=message):
+        scene_of(SPARSE).select(**filters)
+
+
+def test_selections_in_turn_that_hold_no_geom_are_an_error():
+    with pytest.raises(TorchrayError, match="earlier select"):
+        scene_of(SPARSE).select(groups=0).select(bodies="arm")
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {"geoms": []},
+        {"groups": [], "bodies": "arm"},
+        {"geoms": np.zeros(3, bool)},
+        {"geoms": torch.tensor([False, True, False])},
+        {"exclude_bodies": ["world", "arm"]},
+        {"groups": (0, 2), "exclude_bodies": ["world", "arm"]},
+    ],
+)
+def test_an_empty_selection_can_be_asked_for(filters):
+    assert not scene_of(SPARSE).select(**filters).selected.any()
+
+
 def test_every_source_gives_the_same_scene(tmp_path):
     path = tmp_path / "my robot é.xml"
     path.write_text(f"<mujoco><worldbody>{ROBOT}</worldbody></mujoco>")

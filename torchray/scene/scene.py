@@ -18,7 +18,7 @@ from torchray.scene.arrays import describe_arrays
 from torchray.scene.consistency import check_table
 from torchray.scene.description import Description
 from torchray.scene.encoding import Encoding
-from torchray.scene.selection import Names, in_groups, matching, with_descendants
+from torchray.scene.selection import Names, in_groups, is_mask, listed, matching, with_descendants
 from torchray.scene.surfaces import HeightField, Mesh, read_only
 from torchray.scene.variables import Variables
 from torchray_kernels.query import Geometry
@@ -102,6 +102,7 @@ class Scene:
         """Narrow to the geoms that are in `groups`, are named by any of the next three, and are not excluded.
 
         Geoms and bodies are given by name, regular expression or id. A subtree is a body and its descendants.
+        To be left with no geom is an error, unless an empty list, a mask or the exclusions alone say so.
         """
         scene = self.description
 
@@ -117,12 +118,33 @@ class Scene:
             mask: Array = geom | (body | with_descendants(root, scene.body_parent))[scene.body]
             return mask
 
-        selected = self.selection & ~named(exclude_geoms, exclude_bodies, exclude_subtrees)
+        given = {"groups": groups, "geoms": geoms, "bodies": bodies, "subtrees": subtrees}
+        asked = {name: listed(wanted) for name, wanted in given.items() if wanted is not None}
+        names = [asked[name] for name in asked if name != "groups"]
+        by_name = named(asked.get("geoms"), asked.get("bodies"), asked.get("subtrees"))
+        held = np.ones_like(self.selection)
         if groups is not None:
-            selected &= in_groups(groups, scene.group)
-        if any(wanted is not None for wanted in (geoms, bodies, subtrees)):
-            selected &= named(geoms, bodies, subtrees)
-        return Scene(self._encoding, selected, self.variables)
+            held &= in_groups(asked["groups"], scene.group)
+        if names:
+            held &= by_name
+        kept = self.selection & ~named(exclude_geoms, exclude_bodies, exclude_subtrees)
+        # A program that works out a mask or a list may well get an empty one.
+        may_be_empty = not asked or asked.get("groups") == [] or (all(map(is_mask, names)) if names else not len(held))
+        # Nor is it a mistake to exclude the robot from a file that has nothing else.
+        all_excluded = (held & self.selection).any() and not kept.any()
+        if not (held & kept).any() and not may_be_empty and not all_excluded:
+            call = ", ".join(f"{name}={items!r:.200}" for name, items in asked.items())
+            raise TorchrayError(f"select({call}) leaves no geom to hit: {self._why_none(by_name, held)}")
+        return Scene(self._encoding, held & kept, self.variables)
+
+    def _why_none(self, by_name: Array, held: Array) -> str:
+        if (held & self.selection).any():
+            return "the exclusions remove all that it names"
+        if held.any():
+            return "all that it names have an alpha of 0, or were left out by an earlier select"
+        if by_name.any():
+            return f"the geoms that it names are in the groups {np.unique(self.description.group[by_name]).tolist()}"
+        return "those bodies have no geoms of their own; subtrees= takes in their descendants' too"
 
     def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = ()) -> "Scene":
         """A scene in which `geoms` can differ between environments, and the height fields in `heights` be replaced.

@@ -19,11 +19,16 @@ def listed(values: Names) -> list[Name]:
     return list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
 
 
+def is_mask(items: list[Name]) -> bool:
+    """An empty list counts as one."""
+    return all(isinstance(item, bool) for item in items)
+
+
 def matching(kind: str, wanted: Names, names: Sequence[str]) -> Array:
     """A string is a name if there is such a name, and otherwise a regular expression for whole names."""
     mask = np.zeros(len(names), bool)
     items = listed(wanted)
-    if len(items) == len(names) and all(isinstance(item, bool) for item in items):
+    if len(items) == len(names) and is_mask(items):
         return np.array(items, bool)
     index = {name: i for i, name in enumerate(names) if name}
     for item in items:
