@@ -72,10 +72,20 @@ def test_only_the_bodies_in_use_are_read_and_into_the_same_buffers():
     second = backend.poses(pipeline)
     assert reads[0] == reads[1]
     assert reads[0][0] == ["tip", "marker"]
-    assert first["body_pos"].data_ptr() == second["body_pos"].data_ptr()
+    close(first["body_pos"], second["body_pos"], 0)
     assert second["body_pos"][:, backend.scene.body_id("arm")].isnan().all()
     close(scan(second)["height"], scan(backend.poses())["height"], 0)
     assert reads[2][0] == ["base", "arm", "tip", "marker"]
+
+
+def test_a_state_is_the_callers_to_keep_or_to_change():
+    simulator, states = Engine(1), []
+    for height in (1, 2, 3):
+        simulator.place(0, "probe", (0, 0, height))
+        states.append(simulator.backend.poses())
+    close(torch.stack(states)["body_pos"][:, 0, simulator.backend.scene.body_id("probe"), 2], [1, 2, 3])
+    states[-1].zero_()
+    close(simulator.backend.poses()["body_quat"], (1, 0, 0, 0))
 
 
 def test_poses_for_one_sensor_are_refused_by_another_that_needs_more():
@@ -214,6 +224,7 @@ def test_no_simulator_or_framework_is_imported_with_torchray():
         ("swapped", "tilt"),
         ("first row", "independence"),
         ("sizes", "size"),
+        ("one buffer", "ownership"),
     ],
 )
 def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
@@ -235,6 +246,9 @@ def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
             self.backend.read_poses = misread
             if fault == "stale":
                 self.backend._kinematics = lambda model, data: None
+            if fault == "one buffer":
+                poses, state = self.backend.poses, self.backend.poses()
+                self.backend.poses = lambda *modules: state.update_(poses()).copy()
             if fault == "sizes":
                 self.resize = lambda *arguments: None
 

@@ -40,15 +40,12 @@ def simulation(mj_model, envs=3, device="cpu", per_world=()):
     return {"mj_model": mj_model, "model": model, "data": data}, [data_at(copy.copy(mj_model), row) for row in qpos]
 
 
-def test_poses_are_the_simulators_own_memory(device):
+def test_poses_are_a_copy_of_the_simulators(device):
     parts, datas = simulation(menagerie(), device=device)
     backend = torchray.backends.create("mujoco_warp", **parts)
     assert_sees_as_mujoco(backend, datas)
-    state = backend.poses()
-    assert (state["body_pos"].data_ptr(), state["body_quat"].data_ptr()) == (
-        parts["data"].xpos.ptr,
-        parts["data"].xquat.ptr,
-    )
+    backend.poses().zero_()
+    close(parts["data"].xpos.numpy(), np.stack([data.xpos for data in datas]))
 
 
 @pytest.mark.parametrize("declared", [None, ["held[0-4]"]])

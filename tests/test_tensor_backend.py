@@ -97,14 +97,15 @@ def test_origins_that_move_in_place_are_followed(world):
     matches(backend.poses(), datas)
 
 
-def test_the_states_tensors_keep_their_address_in_and_out_of_inference_mode(world):
+def test_a_state_is_the_callers_in_and_out_of_inference_mode(world):
     _, datas, scene = world
     source = laid_out(datas).requires_grad_()
     with torch.inference_mode():
         backend = backend_of(scene, lambda: source * 1, origins=np.zeros((3, 3)))
-        address = backend.poses()["body_pos"].data_ptr()
+        first = backend.poses()
     state = backend.poses()
-    assert state["body_pos"].data_ptr() == address
+    backend.poses().zero_()
+    matches(first, datas)
     assert not state["body_pos"].requires_grad
     matches(state, datas)
 

@@ -26,7 +26,7 @@ class Backend(ABC):
 
     @abstractmethod
     def poses(self, *modules: Module) -> TensorDict:
-        """A new state with "body_pos" and "body_quat" as they are now. The next call may overwrite its tensors.
+        """A new state with "body_pos" and "body_quat" as they are now. It is the caller's: no later call changes it.
 
         Given the modules that will read it, a backend may leave out the bodies that they do not use.
         """

@@ -206,7 +206,22 @@ def _size(make: Callable[..., Simulator]) -> None:
     _expect("blocks of three sizes", trial.ranges(FORWARD), [1.5 - BLOCK_HALF, 0.9, 1.4])
 
 
-_RUNS = {run.__name__[1:]: run for run in (_fall, _sweep, _tilt, _reset, _independence, _origins, _freshness, _size)}
+def _ownership(make: Callable[..., Simulator]) -> None:
+    """A state that is kept does not change."""
+    trial, heights, states = _Trial(make(1)), [1, 2, 3], []
+    for height in heights:
+        trial.simulator.place(0, "probe", (0, 0, height))
+        states.append(trial.simulator.backend.poses(trial.sensor))
+    trial.simulator.place(0, "probe", (0, 0, 4), quat=_about(0, 1.0))
+    trial.steps(2)
+    trial.ranges(DOWN)
+    _expect("three kept states", [trial.sensor(state)["range"][0, 0, DOWN].item() for state in states], heights)
+
+
+_RUNS = {
+    run.__name__[1:]: run
+    for run in (_fall, _sweep, _tilt, _reset, _independence, _origins, _freshness, _size, _ownership)
+}
 SCENARIOS = {name: run.__doc__ for name, run in _RUNS.items()}
 
 

@@ -12,7 +12,6 @@ from torch.nn import Module
 from torchray.backends.base import Backend
 from torchray.checks import Array
 from torchray.errors import TorchrayError
-from torchray.module import pin_address
 from torchray.scene import Scene
 from torchray.sensors.caster import SceneCaster, leave_out
 
@@ -46,7 +45,6 @@ class HostBackend(Backend):
         bodies = frozenset[int]().union(*map(self._bodies_read, modules)) if modules else self._moving
         if bodies not in self._uploads:
             self._uploads[bodies] = _Upload(self, sorted(bodies), len(self._sized))
-            leave_out(self._uploads[bodies].pos, self._moving - bodies)
         upload = self._uploads[bodies]
         poses, sizes = upload.begin()
         returned: list[object] = [self.read_poses(upload.bodies, poses)]
@@ -54,10 +52,12 @@ class HostBackend(Backend):
             returned.append(self.read_sizes(self._sized, sizes))  # type: ignore[func-returns-value]
         if any(value is not None for value in returned):
             raise TorchrayError("read_poses and read_sizes must fill `out` in place, and return nothing")
-        uploaded_sizes = upload.finish()
+        uploaded, uploaded_sizes = upload.finish()
         if self._variables is not None:
             self._variables.follow({"size": uploaded_sizes})
-        return self._state(upload.pos, upload.quat)
+        pos, quat = uploaded.split([3, 4], -1)
+        leave_out(pos, self._moving - bodies)
+        return self._state(pos, quat)
 
     def _bodies_read(self, module: Module) -> frozenset[int]:
         if not isinstance(module, Module):
@@ -83,8 +83,7 @@ class _Upload:
             self._staged = torch.zeros(sum(self._lengths), device="cpu", pin_memory=device.type == "cuda")
             self._landed = self._staged.to(device)
             self._rows = torch.from_numpy(self.bodies).to(device)
-            self._poses = torch.from_numpy(rest).to(device, torch.float32).repeat(envs, 1, 1)
-            self.pos, self.quat = map(pin_address, self._poses.split([3, 4], -1))
+            self._rest = torch.from_numpy(rest).to(device, torch.float32).repeat(envs, 1, 1)
             self._arrays = tuple(part.numpy() for part in self._parts(self._staged))
             self._landed_poses, self._landed_sizes = self._parts(self._landed)
         self._sent = torch.cuda.Event() if device.type == "cuda" else None
@@ -98,10 +97,9 @@ class _Upload:
             self._sent.synchronize()
         return self._arrays
 
-    def finish(self) -> Tensor:
-        """Returns the sizes, on the device."""
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """A new tensor of all bodies' poses, and the sizes, on the device."""
         if self._sent is not None:
             self._landed.copy_(self._staged, non_blocking=True)
             self._sent.record(torch.cuda.current_stream(self._landed.device))
-        self._poses.index_copy_(1, self._rows, self._landed_poses)
-        return self._landed_sizes
+        return self._rest.index_copy(1, self._rows, self._landed_poses), self._landed_sizes

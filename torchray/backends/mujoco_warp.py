@@ -1,4 +1,4 @@
-"""MuJoCo Warp, whose poses are read where they lie."""
+"""MuJoCo Warp, whose poses stay on its device."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -26,8 +26,8 @@ class WarpSimulation(Backend):
     """What pose sync and native casting share."""
 
     def __init__(self, *, mj_model: Any, model: Any, data: Any, kinematics: bool = True) -> None:
-        self._mjw, self._wp = optional("mujoco_warp"), optional("warp")
-        kinds = {"mj_model": optional("mujoco").MjModel, "model": self._mjw.Model, "data": self._mjw.Data}
+        self.mjw, self.wp = optional("mujoco_warp"), optional("warp")
+        kinds = {"mj_model": optional("mujoco").MjModel, "model": self.mjw.Model, "data": self.mjw.Data}
         for (name, kind), given in zip(kinds.items(), (mj_model, model, data), strict=True):
             if not isinstance(given, kind):
                 raise TorchrayError(
@@ -35,7 +35,7 @@ class WarpSimulation(Backend):
                 )
         if (mj_model.nbody, mj_model.ngeom) != (data.xpos.shape[1], model.ngeom):
             raise TorchrayError("mj_model has other bodies or geoms than model and data; give the one they came from")
-        self._mj_model, self._model, self._data, self._kinematics = mj_model, model, data, bool(kinematics)
+        self.mj_model, self.model, self.data, self._kinematics = mj_model, model, data, bool(kinematics)
         self._pos, self._quat = self._view(data.xpos), self._view(data.xquat)
         super().__init__(self._describe(), num_envs=data.nworld, device=self._pos.device)
 
@@ -44,21 +44,23 @@ class WarpSimulation(Backend):
 
     def _view(self, array: Any) -> Tensor:
         with torch.inference_mode(False):
-            view: Tensor = self._wp.to_torch(array, requires_grad=False)
+            view: Tensor = self.wp.to_torch(array, requires_grad=False)
         return view
 
     @contextmanager
-    def _in_order(self) -> Iterator[None]:
+    def in_order(self) -> Iterator[None]:
         """Warp's launches in here go on torch's stream, after those that Warp has queued on its own."""
-        stream = self._wp.stream_from_torch(self._pos.device) if self._pos.is_cuda else None
-        with self._wp.ScopedDevice(self._data.xpos.device), self._wp.ScopedStream(stream, sync_exit=True):
+        stream = self.wp.stream_from_torch(self._pos.device) if self._pos.is_cuda else None
+        with self.wp.ScopedDevice(self.data.xpos.device), self.wp.ScopedStream(stream, sync_exit=True):
             yield
 
     def poses(self, *modules: Module) -> TensorDict:
-        with self._in_order():
+        with self.in_order():
             if self._kinematics:
-                self._mjw.kinematics(self._model, self._data)
-        return self._state(self._pos, self._quat)
+                self.mjw.kinematics(self.model, self.data)
+            # In here, so that Warp's next step waits for the copy.
+            pos, quat = torch.cat([self._pos, self._quat], -1).split([3, 4], -1)
+        return self._state(pos, quat)
 
 
 class MujocoWarpBackend(WarpSimulation):
@@ -80,12 +82,12 @@ class MujocoWarpBackend(WarpSimulation):
             self._followed = torch.tensor(followed, dtype=torch.int64, device=self.device)
 
     def _per_world(self) -> list[str]:
-        return [field for field in _FIELDS.values() if getattr(self._model, field).shape[0] > 1]
+        return [field for field in _FIELDS.values() if getattr(self.model, field).shape[0] > 1]
 
     def _describe(self) -> Scene:
-        everything = range(self._mj_model.ngeom) if self._per_world() else ()
+        everything = range(self.mj_model.ngeom) if self._per_world() else ()
         geoms = everything if self._declared is None else self._declared
-        return varied(Scene.from_mujoco(self._mj_model), self._data.nworld, geoms)
+        return varied(Scene.from_mujoco(self.mj_model), self.data.nworld, geoms)
 
     def _check_shared(self, followed: list[int]) -> None:
         """All that is not followed must be as in `mj_model`."""
@@ -93,8 +95,8 @@ class MujocoWarpBackend(WarpSimulation):
         checked = [(field, followed) for field in _FIELDS.values()]
         checked += [(field, np.flatnonzero(~scene.body_static).tolist()) for field in ("body_pos", "body_quat")]
         for field, free in checked:
-            actual = self._view(getattr(self._model, field))
-            differs = ~torch.isclose(actual, actual.new_tensor(getattr(self._mj_model, field)), atol=1e-6)
+            actual = self._view(getattr(self.model, field))
+            differs = ~torch.isclose(actual, actual.new_tensor(getattr(self.mj_model, field)), atol=1e-6)
             differs = differs.any(0).reshape(actual.shape[1], -1).any(1) if actual.numel() else differs.flatten()
             differs[free] = False
             for index in differs.nonzero()[:1, 0].tolist():
@@ -112,7 +114,7 @@ class MujocoWarpBackend(WarpSimulation):
         state, variables = super().poses(), self.scene.variables
         if variables is not None:
             # Frameworks reallocate these arrays to give them a row per world.
-            arrays = {name: self._view(getattr(self._model, field)) for name, field in _FIELDS.items()}
+            arrays = {name: self._view(getattr(self.model, field)) for name, field in _FIELDS.items()}
             rows = {name: array.index_select(1, self._followed) for name, array in arrays.items()}
             variables.follow({name: _by_world(values, self.num_envs) for name, values in rows.items()})
         elif self._declared is None and self._per_world():

@@ -39,7 +39,7 @@ class NativeBackend(WarpSimulation):
     """Takes what the backend "mujoco_warp" does, less `variable_geoms`."""
 
     def _describe(self) -> Scene:
-        scene = Scene.from_mujoco(self._mj_model)
+        scene = Scene.from_mujoco(self.mj_model)
         return Scene(Encoding(dataclasses.replace(scene.description, native=_Engine(self))), scene.selection)
 
 
@@ -71,13 +71,13 @@ class _Selection:
     def __init__(self, simulation: WarpSimulation, selected: Array) -> None:
         self.simulation, self.handle, self.empty = simulation, next(_handles), not selected.any()
         self.envs, self.device = simulation.num_envs, simulation.device
-        regrouped = copy.copy(simulation._mj_model)
+        regrouped = copy.copy(simulation.mj_model)
         regrouped.geom_group[:], regrouped.flex_group[:] = ~selected[: regrouped.ngeom], 1
-        with simulation._in_order(), torch.inference_mode(False):
+        with simulation.in_order(), torch.inference_mode(False):
             self.bodies = torch.tensor(np.r_[regrouped.geom_bodyid, -1], dtype=torch.int32, device=self.device)
-            self.groups = simulation._wp.array(regrouped.geom_group, dtype=int)
+            self.groups = simulation.wp.array(regrouped.geom_group, dtype=int)
             if not self.empty:
-                self.context = simulation._mjw.create_render_context(
+                self.context = simulation.mjw.create_render_context(
                     regrouped,
                     nworld=self.envs,
                     use_textures=False,
@@ -114,20 +114,20 @@ class _Selection:
 
     def rays(self, origins: Tensor, directions: Tensor, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
         simulation, results = self.simulation, _blank(origins)
-        mjw, wp = simulation._mjw, simulation._wp
+        mjw, wp = simulation.mjw, simulation.wp
         if self.empty or not origins.numel():
             return results
         vectors = (wp.from_torch(part.contiguous(), dtype=wp.vec3) for part in (origins, directions))
         arrays = (
             wp.from_torch(part, dtype=kind) for part, kind in zip(results, (wp.float32, wp.int32, wp.vec3), strict=True)
         )
-        with simulation._in_order():
-            model = copy.copy(simulation._model)
+        with simulation.in_order():
+            model = copy.copy(simulation.model)
             model.geom_group = self.groups
             if refit:
-                mjw.refit_bvh(model, simulation._data, self.context)
+                mjw.refit_bvh(model, simulation.data, self.context)
             only_first, no_body = wp.types.vector(6, float)(1, 0, 0, 0, 0, 0), wp.full(origins.shape[1], -1, dtype=int)
-            mjw.rays(model, simulation._data, *vectors, only_first, True, no_body, *arrays, self.context)
+            mjw.rays(model, simulation.data, *vectors, only_first, True, no_body, *arrays, self.context)
         return results
 
 

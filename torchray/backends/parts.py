@@ -66,4 +66,4 @@ def assemble(
 def varied(scene: Scene, envs: int, geoms: Names) -> Scene:
     """With no such geoms it stays a plain scene, which serves any number of environments."""
     result = scene.with_variables(num_envs=envs, geoms=geoms)
-    return result if result._variables and result._variables.geoms else scene
+    return result if result.variables and result.variables.geoms else scene

@@ -13,7 +13,6 @@ from torchray import checks
 from torchray.backends.base import Backend
 from torchray.backends.parts import FROM_XYZW
 from torchray.errors import TorchrayError
-from torchray.module import pin_address
 from torchray.scene.scene import Scene, require_scene
 
 # A pose, or a pose and its velocities.
@@ -55,8 +54,6 @@ class TensorBackend(Backend):
             )
             rest = torch.from_numpy(np.c_[description.body_pos, description.body_quat][static])
             self._rest = rest.to(self.device, torch.float32).expand(self.num_envs, -1, -1)
-            self._poses = torch.zeros(self.num_envs, len(rows), 7, device=self.device)
-            self._pos, self._quat = map(pin_address, self._poses.split([3, 4], -1))
             self._origins = None if origins is None else self._kept_origins(origins, first.dtype)
 
     def _kept_origins(self, origins: Any, dtype: torch.dtype) -> Tensor:
@@ -96,8 +93,8 @@ class TensorBackend(Backend):
         poses = tensor.index_select(1, self._rows).index_select(2, self._columns)
         if self._origins is not None:
             poses[..., :3] -= self._origins
-        self._poses.copy_(poses).index_copy_(1, self._static, self._rest)
-        return self._state(self._pos, self._quat)
+        pos, quat = poses.float().index_copy_(1, self._static, self._rest).split([3, 4], -1)
+        return self._state(pos, quat)
 
 
 def row_names(bodies: Any) -> list[str]:
