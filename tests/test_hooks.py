@@ -80,3 +80,40 @@ def test_a_damaged_or_newer_recording_is_explained(tmp_path):
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(TorchrayError, match="no recorded frame"):
         list(Recorder.read(tmp_path))
+
+
+def produce(ring, frames):
+    for _ in range(frames):
+        ring.produce(at_height(1)).release()
+
+
+def test_hooks_that_one_ring_closed_are_refused_by_the_next(tmp_path):
+    hooks = Hooks()
+    Recorder(tmp_path / "first", hooks)
+    assert [event for event in Event if hooks.listens(event)] == [Event.POST_STEP]
+    with FrameRing(pipeline_of(), hooks=hooks) as ring:
+        produce(ring, 5)
+    with pytest.raises(TorchrayError, match="hooks are closed"), FrameRing(pipeline_of(), hooks=hooks) as ring:
+        produce(ring, 1)
+    with pytest.raises(TorchrayError, match="hooks are closed"):
+        Recorder(tmp_path / "second", hooks)
+    assert len(list(Recorder.read(tmp_path / "first"))) == 5
+
+
+def test_a_ring_whose_hooks_another_closed_stops_but_can_close():
+    hooks = Hooks()
+    first, second = (FrameRing(pipeline_of(), hooks=hooks) for _ in range(2))
+    produce(second, 1)
+    first.close()
+    with pytest.raises(TorchrayError, match="hooks are closed"):
+        produce(second, 1)
+    second.close()
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_two_rings_do_not_share_a_recording(tmp_path, every):
+    Recorder(tmp_path, hooks := Hooks(), every=every)
+    produce(FrameRing(pipeline_of(), hooks=hooks), 5)
+    with pytest.raises(TorchrayError, match="another ring's frames"):
+        produce(FrameRing(pipeline_of(), hooks=hooks), 5)
+    assert [frame_id for frame_id, _ in Recorder.read(tmp_path)] == list(range(0, 5, every))

@@ -98,6 +98,18 @@ class _SharedRing(FrameRing):
         block: Tensor = super()._allocate(size).share_memory_()
         return block
 
+    @property
+    def blocks(self) -> list[Tensor]:
+        return [slot.block for slot in self._slots]
+
+    @property
+    def full(self) -> bool:
+        return not self._free
+
+    def lend(self, state: TensorDictBase) -> tuple[int, Frame]:
+        """The next frame, after the index of its block."""
+        return self._produce(state)
+
 
 class FrameSender(_End):
     """The end that produces: `attach` a producer once, then `send` states."""
@@ -109,16 +121,16 @@ class FrameSender(_End):
         if self._ring is not None:
             raise TorchrayError("this channel already has a producer")
         self._ring, self._lent = _SharedRing(producer, slots=slots, hooks=hooks), dict[int, Frame]()
-        self._send("slots", [slot.block for slot in self._ring._slots], producer.specs, producer.num_envs)
+        self._send("slots", self._ring.blocks, producer.specs, producer.num_envs)
 
     def send(self, state: TensorDictBase) -> int:
         """Produce a frame and hand it over, first waiting for a free slot. Returns its id."""
         if self._ring is None:
             raise TorchrayError("the channel has no producer; call sender.attach(pipeline) first")
         self._take_over()
-        while not self._ring._free or self._connection.poll():
+        while self._ring.full or self._connection.poll():
             self._take_back()
-        index, frame = self._ring._produce(state)
+        index, frame = self._ring.lend(state)
         if frame.stream is not None:
             frame.stream.synchronize()
         self._lent[index] = frame

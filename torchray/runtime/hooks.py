@@ -37,11 +37,18 @@ class _Hook(NamedTuple):
 
 
 class Hooks:
-    """Hooks run in the order they were added, and those for `Event.CLOSE` in reverse."""
+    """Hooks run in the order they were added, and those for `Event.CLOSE` in reverse. Closing is final."""
 
     def __init__(self) -> None:
         self._hooks: dict[Event, list[_Hook]] = {event: [] for event in Event}
         self._counts: Counter[Event] = Counter()
+        self._closed = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise TorchrayError(
+                "these hooks are closed, which closing a ring does too; give each ring its own Hooks and Recorder"
+            )
 
     def add(self, event: Event, function: Callable[..., object], *, every: int = 1, on_error: str = "raise") -> None:
         """Call `function` the next time that `event` happens, and then each `every` times.
@@ -51,15 +58,18 @@ class Hooks:
         if not isinstance(event, Event) or not callable(function):
             raise TorchrayError(f"expected a torchray.Event and a function; got {event!r} and {function!r}")
         every, on_error = checks.whole("every", every, least=1), checks.choice("on_error", on_error, ("raise", "warn"))
+        self._check_open()
         self._hooks[event].append(_Hook(function, every, on_error, self._counts[event]))
 
-    def _listens(self, event: Event) -> bool:
+    def listens(self, event: Event) -> bool:
+        """Whether any hook waits for `event`, so that costly arguments need be made only then."""
         return bool(self._hooks[event])
 
     def emit(self, event: Event, *arguments: Any) -> None:
         if event is Event.CLOSE:
             self.close()
             return
+        self._check_open()
         count, self._counts[event] = self._counts[event], self._counts[event] + 1
         for hook in tuple(self._hooks[event]):
             if (count - hook.first) % hook.every == 0:
@@ -70,4 +80,4 @@ class Hooks:
         with ExitStack() as closing:
             for hook in self._hooks[Event.CLOSE]:
                 closing.callback(hook.__call__)
-            self._hooks = {event: [] for event in Event}
+            self._hooks, self._closed = {event: [] for event in Event}, True

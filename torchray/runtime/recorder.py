@@ -25,6 +25,7 @@ class Recorder:
             raise TorchrayError(f"cannot record to {self.folder}: {error.strerror}") from None
         if any(self.folder.glob(_PATTERN)):
             raise TorchrayError(f"{self.folder} already holds a recording; choose another folder")
+        self._last = -1
         hooks.add(Event.POST_STEP, self._save, every=every)
 
     def _save(self, frame: Frame) -> None:
@@ -33,9 +34,10 @@ class Recorder:
             for key, array in frame.to_host().items()
         }
         file = self.folder / f"frame-{frame.frame_id:09}.npz"
-        if file.exists():
-            raise TorchrayError(f"{file} exists already; give each ring its own recorder and folder")
+        if file.exists() or frame.frame_id <= self._last:
+            raise TorchrayError(f"{self.folder} holds another ring's frames; give each its own recorder and folder")
         archives.write(file, {"version": VERSION, "frame_id": frame.frame_id, **arrays})
+        self._last = frame.frame_id
 
     @staticmethod
     def read(folder: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Array]]]:

@@ -81,7 +81,7 @@ class FrameRing:
 
     def _announce_episodes(self, state: TensorDictBase) -> None:
         # Whether any row restarts is read from the device, so only if someone listens.
-        if self.hooks._listens(Event.EPISODE_START) or self.hooks._listens(Event.EPISODE_END):
+        if self.hooks.listens(Event.EPISODE_START) or self.hooks.listens(Event.EPISODE_END):
             rows = self._producer.restarting(state)
             if rows.any():
                 if self._produced:
@@ -98,7 +98,7 @@ class FrameRing:
             return
         self._closed = True
         try:
-            if self._produced:
+            if self._produced and self.hooks.listens(Event.EPISODE_END):
                 self.hooks.emit(
                     Event.EPISODE_END,
                     torch.ones(self._producer.num_envs, dtype=torch.bool, device=self._producer.device),
