@@ -224,6 +224,30 @@ def test_pickles_keep_selections_shared_and_refuse_a_newer_format(monkeypatch):
         pickle.loads(future)
 
 
+def move_the_wall(scene, pipe):
+    pipe.recv()
+    pipe.send(scene.variables.pos[0, 0, 0].item())
+    scene.set_geom("wall", pos=(7, 0, 0))
+
+
+def test_a_spawned_process_has_its_own_variables():
+    scene = Scene.from_arrays(["box"], size=[(1, 1, 1)], geom_names=["wall"]).with_variables(num_envs=1, geoms="wall")
+    scene.set_geom("wall", pos=(2, 0, 0))
+    context = torch.multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    child = context.Process(target=move_the_wall, args=(scene, far), daemon=True)
+    child.start()
+    far.close()
+    scene.set_geom("wall", pos=(3, 0, 0))
+    near.send("go")
+    seen_there = near.recv()
+    child.join(120)
+    # Any write encodes the geom anew from all its values.
+    scene.set_geom("wall", visible=True)
+    assert (child.exitcode, seen_there) == (0, 2)
+    close(cast(Kernel("warp", "cpu"), scene, (0, 0, 0), X)["distance"], 2)
+
+
 def test_a_urdfs_base_can_float(tmp_path):
     (path := tmp_path / "arm.urdf").write_text(URDF)
     with pytest.raises(TorchrayError, match=r"'base'.*floating_base=True"):

@@ -230,10 +230,17 @@ class Variables(DeviceModule):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _ENCODED}
+        state = {name: value for name, value in vars(self).items() if name not in _ENCODED}
+        if self.device.type == "meta":
+            return state
+        # As arrays, because torch.multiprocessing would share tensors with the process that it sends them to.
+        return state | {name: state[name].numpy(force=True) for name in SHAPES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for name in SHAPES:
+            if isinstance(state[name], np.ndarray):
+                setattr(self, name, self._own(torch.tensor(state[name], device="cpu")))
         if self.ids != self._checked_ids():
             raise TorchrayError("the variables' records are not those of their geoms")
         self._check_values()
