@@ -85,6 +85,7 @@ SPARSE = f"""{FLOOR}<geom name="ghost" size="1" rgba="1 1 1 0" group="4"/>
         ({"geoms": "ghost"}, "alpha of 0"),
         ({"groups": 4}, "alpha of 0"),
         ({"groups": 2, "exclude_subtrees": "base"}, "exclusions remove all"),
+        ({"bodies": "arm", "exclude_subtrees": "world"}, "exclusions remove all"),
     ],
 )
 def test_filters_that_together_hold_no_geom_are_an_error(filters, message):
@@ -110,6 +111,11 @@ def test_selections_in_turn_that_hold_no_geom_are_an_error():
 )
 def test_an_empty_selection_can_be_asked_for(filters):
     assert not scene_of(SPARSE).select(**filters).selected.any()
+
+
+def test_a_robot_alone_can_be_excluded_from_the_groups_that_are_drawn():
+    scene = scene_of(ROBOT.removeprefix(FLOOR))
+    assert not scene.select(groups=(0, 1, 2), exclude_bodies=".*_thigh", exclude_geoms="chest").selected.any()
 
 
 def test_every_source_gives_the_same_scene(tmp_path):

@@ -131,8 +131,8 @@ class Scene:
         # A program that works out a mask or a list may well get an empty one.
         may_be_empty = not asked or asked.get("groups") == [] or (all(map(is_mask, names)) if names else not len(held))
         # Nor is it a mistake to exclude the robot from a file that has nothing else.
-        all_excluded = (held & self.selection).any() and not kept.any()
-        if not (held & kept).any() and not may_be_empty and not all_excluded:
+        robot_alone = not names and (held & self.selection).any() and not scene.body_static[scene.body[kept]].any()
+        if not (held & kept).any() and not may_be_empty and not robot_alone:
             call = ", ".join(f"{name}={items!r:.200}" for name, items in asked.items())
             raise TorchrayError(f"select({call}) leaves no geom to hit: {self._why_none(by_name, held)}")
         return Scene(self._encoding, held & kept, self.variables)

@@ -52,7 +52,7 @@ def load(options: Namespace) -> Setting:
     }
     selection = Call("scene.select", groups=groups, **excluded)
     # Names are checked against the user's own model.
-    Call("scene.select", **excluded)({"scene": scene})
+    selection({"scene": scene})
     if _is_robot_alone(model) if options.room is None else options.room:
         _add_room(spec, model, data, groups[0])
         notes.append("Put the robot in a room, to give it something to see; --no-room leaves that out.")
