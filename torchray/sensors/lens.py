@@ -1,8 +1,8 @@
 """`Pinhole`: a camera's intrinsics."""
 
 import math
-from dataclasses import asdict, dataclass, replace
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
