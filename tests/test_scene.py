@@ -71,6 +71,53 @@ def test_a_name_that_matches_nothing_is_an_error(filters, message):
         scene_of(ROBOT).select(**filters)
 
 
+SPARSE = f"""{FLOOR}<geom name="ghost" size="1" rgba="1 1 1 0" group="4"/>
+<body name="base"><body name="arm"><joint/><geom name="arm" size="1" group="2"/></body></body>"""
+
+
+@pytest.mark.parametrize(
+    ("filters", "message"),
+    [
+        ({"bodies": "base"}, r"select\(bodies=\['base'\]\) .* no geoms of their own; subtrees="),
+        ({"bodies": iter(["base"]), "geoms": []}, "no geoms of their own"),
+        ({"subtrees": "base", "groups": 0}, r"are in the groups \[2\]"),
+        ({"geoms": "floor", "groups": 2}, r"are in the groups \[0\]"),
+        ({"geoms": "ghost"}, "alpha of 0"),
+        ({"groups": 4}, "alpha of 0"),
+        ({"groups": 2, "exclude_subtrees": "base"}, "exclusions remove all"),
+        ({"bodies": "arm", "exclude_subtrees": "world"}, "exclusions remove all"),
+    ],
+)
+def test_filters_that_together_hold_no_geom_are_an_error(filters, message):
+    with pytest.raises(TorchrayError, match=message):
+        scene_of(SPARSE).select(**filters)
+
+
+def test_selections_in_turn_that_hold_no_geom_are_an_error():
+    with pytest.raises(TorchrayError, match="earlier select"):
+        scene_of(SPARSE).select(groups=0).select(bodies="arm")
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {"geoms": []},
+        {"groups": [], "bodies": "arm"},
+        {"geoms": np.zeros(3, bool)},
+        {"geoms": torch.tensor([False, True, False])},
+        {"exclude_bodies": ["world", "arm"]},
+        {"groups": (0, 2), "exclude_bodies": ["world", "arm"]},
+    ],
+)
+def test_an_empty_selection_can_be_asked_for(filters):
+    assert not scene_of(SPARSE).select(**filters).selected.any()
+
+
+def test_a_robot_alone_can_be_excluded_from_the_groups_that_are_drawn():
+    scene = scene_of(ROBOT.removeprefix(FLOOR))
+    assert not scene.select(groups=(0, 1, 2), exclude_bodies=".*_thigh", exclude_geoms="chest").selected.any()
+
+
 def test_every_source_gives_the_same_scene(tmp_path):
     path = tmp_path / "my robot é.xml"
     path.write_text(f"<mujoco><worldbody>{ROBOT}</worldbody></mujoco>")
@@ -181,6 +228,30 @@ def test_pickles_keep_selections_shared_and_refuse_a_newer_format(monkeypatch):
         future = pickle.dumps(scene)
     with pytest.raises(torchray.UnsupportedError, match="format 99"):
         pickle.loads(future)
+
+
+def move_the_wall(scene, pipe):
+    pipe.recv()
+    pipe.send(scene.variables.pos[0, 0, 0].item())
+    scene.set_geom("wall", pos=(7, 0, 0))
+
+
+def test_a_spawned_process_has_its_own_variables():
+    scene = Scene.from_arrays(["box"], size=[(1, 1, 1)], geom_names=["wall"]).with_variables(num_envs=1, geoms="wall")
+    scene.set_geom("wall", pos=(2, 0, 0))
+    context = torch.multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    child = context.Process(target=move_the_wall, args=(scene, far), daemon=True)
+    child.start()
+    far.close()
+    scene.set_geom("wall", pos=(3, 0, 0))
+    near.send("go")
+    seen_there = near.recv()
+    child.join(120)
+    # Any write encodes the geom anew from all its values.
+    scene.set_geom("wall", visible=True)
+    assert (child.exitcode, seen_there) == (0, 2)
+    close(cast(Kernel("warp", "cpu"), scene, (0, 0, 0), X)["distance"], 2)
 
 
 def test_a_urdfs_base_can_float(tmp_path):

@@ -1,7 +1,8 @@
 """`Pinhole`: a camera's intrinsics."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,16 @@ from torch import Tensor
 from torchray import checks, limits
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene import Scene
+from torchray.scene.description import Camera
 from torchray.scene.scene import require_scene
-from torchray.sensors.distortion import undo_fisheye, undo_radial_tangential
+from torchray.sensors import distortion
 from torchray.sensors.mount import find_camera
 
 MAX_SIDE = 8192
+# A circular fisheye leaves most of a wide image dark, and is told from a wrong one by seeing this far from its axis.
+CIRCULAR_FISHEYE_REACH = math.radians(60)
+# Pixels a side that are tried, to tell whether most of an image has rays.
+SAMPLES = 64
 
 
 def _sides(width: Any, height: Any) -> tuple[int, int]:
@@ -25,11 +31,29 @@ def _sides(width: Any, height: Any) -> tuple[int, int]:
     return columns, rows
 
 
+def _distortion_of(camera: Camera, name: str) -> dict[str, Sequence[float]]:
+    """As `Pinhole`'s arguments. MuJoCo's coefficients are OpenCV's, padded with zeros."""
+    if camera.projection == "orthographic":
+        raise UnsupportedError(f"camera {name!r} is orthographic; cast its parallel rays with RayCast")
+    models = {"perspective": ("radial_tangential", 8), "fisheye": ("fisheye", 4)}
+    if camera.projection not in models:
+        raise UnsupportedError(f"camera {name!r} has the projection {camera.projection!r}, for which there is no lens")
+    model, count = models[camera.projection]
+    if any(camera.distortion[count:]):
+        raise UnsupportedError(
+            f"camera {name!r} has distortion={camera.distortion}, but a {camera.projection} takes {count} coefficients"
+        )
+    if camera.projection == "perspective" and not any(camera.distortion):
+        return {}
+    return {model: (*camera.distortion, *[0.0] * count)[:count]}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pinhole:
     """In pixels, with (0, 0) at the image's top left corner: pixel (row i, column j) is sampled at (j + 0.5, i + 0.5).
 
     `radial_tangential` is OpenCV's (k1, k2, p1, p2[, k3[, k4, k5, k6]]), and `fisheye` its (k1, k2, k3, k4).
+    Any sequence will do, and is kept as a tuple. A pixel past the fold of its model has no ray.
     """
 
     width: int
@@ -38,8 +62,9 @@ class Pinhole:
     fy: float
     cx: float
     cy: float
-    radial_tangential: tuple[float, ...] | None = None
-    fisheye: tuple[float, ...] | None = None
+    radial_tangential: Sequence[float] | None = None
+    fisheye: Sequence[float] | None = None
+    _reach = math.pi / 2  # radians from the axis; no field, since it follows from them
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = dict(zip(("width", "height"), _sides(self.width, self.height), strict=True))
@@ -56,11 +81,30 @@ class Pinhole:
                     )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if self.radial_tangential and not self.directions().any(-1).all():
+        if self.fisheye is not None:
+            self._limit_to(distortion.fisheye_reach(self.fisheye))
+        elif self.radial_tangential is not None:
+            self._limit_to(distortion.radial_tangential_reach(self.radial_tangential))
+
+    def _limit_to(self, reach: float) -> None:
+        # Found now, because a compiled step that calls `unproject` cannot look for roots.
+        object.__setattr__(self, "_reach", reach)
+        if self.fisheye is not None and reach >= CIRCULAR_FISHEYE_REACH:
+            return
+        sampled = self._grid(min(self.width, SAMPLES), min(self.height, SAMPLES))
+        if self.unproject(sampled).any(-1).double().mean() < 0.5:
+            name, order = ("fisheye", "k1, k2, k3, k4") if self.fisheye else ("radial_tangential", "k1, k2, p1, p2, k3")
             raise TorchrayError(
-                f"radial_tangential={self.radial_tangential} folds over inside the image, so some pixels have no ray; "
-                "check the order (k1, k2, p1, p2, k3), or calibrate with points near the corners"
+                f"{name}={getattr(self, name)} folds over so near the axis that most pixels have no ray; "
+                f"check the order ({order}), and that the focal lengths are in pixels of this image"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def from_fov(
@@ -125,17 +169,24 @@ class Pinhole:
 
     @classmethod
     def from_camera(cls, scene: Scene, name: str, *, width: int | None = None, height: int | None = None) -> "Pinhole":
-        """An MJCF camera's view, at its own resolution unless both sides are given."""
+        """An MJCF camera's view, at its own resolution unless both sides are given.
+
+        A `sensorsize` of another shape than the image is cropped about its centre, as MuJoCo Warp does.
+        """
         camera = find_camera(require_scene(scene), name)
-        if camera.orthographic:
-            raise UnsupportedError(f"camera {name!r} is orthographic; cast its parallel rays with RayCast")
+        model = _distortion_of(camera, name)
         if width is None and height is None and camera.resolution == (1, 1):
             raise TorchrayError(f"camera {name!r} has no resolution; give width and height")
         width, height = _sides(*(camera.resolution if width is None and height is None else (width, height)))
-        if not camera.sensor_size[1]:
-            return cls.from_fov(width=width, height=height, vertical_deg=camera.fovy_deg)
-        fx, fy, cx, cy = np.array(camera.intrinsic) * np.tile(np.divide((width, height), camera.sensor_size), 2)
-        return cls(width=width, height=height, fx=fx, fy=fy, cx=width / 2 - cx, cy=height / 2 - cy)
+        if camera.sensor_size[1]:
+            across, down = (checks.positive(f"the sensorsize of camera {name!r}", side) for side in camera.sensor_size)
+            fx, fy, left, up = (length * max(width / across, height / down) for length in camera.intrinsic)
+        else:
+            # With distortion too, fovy gives the focal length of a pinhole, and not the angle that is seen.
+            fovy = checks.positive(f"the fovy of camera {name!r}", camera.fovy_deg, most=180)
+            fx = fy = height / 2 / math.tan(math.radians(fovy) / 2)
+            left = up = 0.0
+        return cls(width=width, height=height, fx=fx, fy=fy, cx=width / 2 - left, cy=height / 2 - up, **model)
 
     def resized(self, *, width: int, height: int) -> "Pinhole":
         """The same view with another number of pixels."""
@@ -144,22 +195,27 @@ class Pinhole:
         return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
 
     def directions(self) -> Tensor:
-        """Unit vectors [height, width, 3] in the sensor frame; zero for a pixel outside a fisheye's circle."""
-        return self._unproject(self._pixels()).float()
+        """Unit vectors [height, width, 3] in the sensor frame; zero for a pixel that has no ray."""
+        return self.unproject(self.pixels()).float()
 
-    def _pixels(self) -> Tensor:
+    def pixels(self) -> Tensor:
         """Each pixel's centre [height, width, 2], relative to the principal point."""
-        columns, rows = (
-            torch.arange(side, dtype=torch.float64, device="cpu") + 0.5 for side in (self.width, self.height)
-        )
-        return torch.stack(torch.meshgrid(columns - self.cx, rows - self.cy, indexing="xy"), -1)
+        return self._grid(self.width, self.height)
 
-    def _unproject(self, pixels: Tensor) -> Tensor:
+    def _grid(self, columns: int, rows: int) -> Tensor:
+        right, down = (
+            (torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) * (side / count)
+            for count, side in ((columns, self.width), (rows, self.height))
+        )
+        return torch.stack(torch.meshgrid(right - self.cx, down - self.cy, indexing="xy"), -1)
+
+    def unproject(self, pixels: Tensor) -> Tensor:
+        """Unit vectors [..., 3] through points [..., 2] like those of `pixels`; zero where there is no ray."""
         right, down = pixels[..., 0] / self.fx, pixels[..., 1] / self.fy
         if self.fisheye is not None:
-            directions, solved = undo_fisheye(right, down, self.fisheye)
+            directions, solved = distortion.undo_fisheye(right, down, self.fisheye, self._reach)
         elif self.radial_tangential is not None:
-            directions, solved = undo_radial_tangential(right, down, self.radial_tangential)
+            directions, solved = distortion.undo_radial_tangential(right, down, self.radial_tangential, self._reach)
         else:
             directions, solved = torch.stack([torch.ones_like(right), -right, -down], -1), None
         unit = directions / directions.square().sum(-1, keepdim=True).sqrt()
