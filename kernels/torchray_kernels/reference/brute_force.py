@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchray_kernels import layout
+from torchray_kernels import hashing, layout
 from torchray_kernels.query import Geometry, Hits, Poses, Rays, spread
 from torchray_kernels.reference import contents, shapes
 
@@ -19,7 +19,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     if poses.variants is not None:
         _trace_each_world(geometry, rays, poses, poses.variants, hits)
         return
-    origin, direction, near, far = _world_rays(rays)
+    origin, direction, cosine, near, far = _world_rays(rays)
     shape = near.shape
     best = torch.full_like(near, torch.inf).flatten()
     normal = torch.zeros_like(origin).flatten(0, 1)
@@ -52,6 +52,12 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     normal = torch.nn.functional.normalize(normal, dim=-1, eps=1e-300).reshape(*shape, 3)
     normal = normal.where((normal * direction).sum(-1, keepdim=True) <= 0, -normal)
     point = origin + distance[..., None] * direction
+    if rays.point_frame is not None:
+        point = _points_in_frame(rays, rays.point_frame.double(), distance, cosine, hit)
+    if rays.planar:
+        point, normal = point.mT, normal.mT
+    if rays.depth:
+        distance = distance * cosine
     if rays.gain is not None:
         distance = distance * rays.gain.repeat(1, rays.frames)
     if rays.offset is not None:
@@ -95,23 +101,58 @@ def _heading(rotation: Tensor) -> Tensor:
     return torch.stack([forward, torch.linalg.cross(up, forward), up], -1)
 
 
-def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Origins, unit directions and both limits. A bad ray is zero, with an empty range."""
-    origin, direction = rays.origins.double(), rays.directions.double()
-    near, far = (
-        origin.new_full(origin.shape[:2], limit).float().double() for limit in (rays.min_distance, rays.max_distance)
-    )
+def _unit(vector: Tensor) -> Tensor:
+    unit: Tensor = vector / vector.norm(dim=-1, keepdim=True)
+    return unit
+
+
+def _frames(rays: Rays, pos: Tensor, quat: Tensor) -> tuple[Tensor, Tensor]:
+    """The rotations and positions that the rays are cast from."""
+    turn = _rotation(pos, quat)
+    if rays.mount is not None:
+        within, quat, shift = rays.mount.double().split([3, 4, 3], -1)
+        turn, pos = turn @ _rotation(within, quat), pos + (turn @ within[..., None])[..., 0] + shift
+    return _heading(turn) if rays.heading else turn, pos
+
+
+def _world_rays(rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Origins, unit directions, cosines and both limits. A bad ray is zero, with an empty range."""
+    origin, direction = rays.origins.double(), _unit(rays.directions.double())
+    cosine = torch.ones_like(origin[..., 0])
+    if rays.lens is not None:
+        lens, (x, y, z) = rays.lens.double(), direction.unbind(-1)
+        zoom, left, up = lens[..., :3].unbind(-1)
+        direction = _unit(torch.stack([x, zoom * y + left * x, zoom * z + up * x], -1))
+        cosine = (direction * lens[..., 3:]).sum(-1)
+    near, far = (torch.full_like(cosine, limit).float().double() for limit in (rays.min_distance, rays.max_distance))
+    if rays.depth_limits:
+        near, far = near / cosine, (far / cosine).clamp(max=layout.MAX_LENGTH).where(cosine > 0, -torch.inf)
     near = near if rays.near is None else near.maximum(rays.near)
     far = far if rays.far is None else far.minimum(rays.far)
+    origin, direction = (part[:, None].expand(-1, rays.frames, -1, -1) for part in (origin, direction))
+    if rays.key is not None:
+        elements = hashing.scattered(0, 6 * rays.frames * origin.shape[2], origin.device)
+        errors = hashing.normal(hashing.bits(rays.key[:, 0], elements)).double().reshape(*origin.shape[:3], 6)
+        origin = origin + rays.origin_jitter * errors[..., :3]
+        direction = _unit(direction + rays.direction_jitter * errors[..., 3:])
     if rays.frame_pos is not None and rays.frame_quat is not None:
-        turn = _rotation(rays.frame_pos, rays.frame_quat)
-        turn = (_heading(turn) if rays.heading else turn).mT
-        origin = (origin[:, None] @ turn + rays.frame_pos[:, :, None]).flatten(1, 2)
-        direction = (direction[:, None] @ turn).flatten(1, 2)
-        near, far = near.repeat(1, turn.shape[1]), far.repeat(1, turn.shape[1])
-    direction = direction / direction.norm(dim=-1, keepdim=True)
+        turn, position = _frames(rays, rays.frame_pos, rays.frame_quat)
+        origin, direction = origin @ turn.mT + position[:, :, None], direction @ turn.mT
+    origin, direction = origin.flatten(1, 2), direction.flatten(1, 2)
+    cosine, near, far = (part.repeat(1, rays.frames) for part in (cosine, near, far))
     good = direction.isfinite().all(-1) & (origin.abs().sum(-1) <= layout.MAX_LENGTH)
-    return origin.where(good[..., None], 0), direction.where(good[..., None], 0), near, far.where(good, -1)
+    return origin.where(good[..., None], 0), direction.where(good[..., None], 0), cosine, near, far.where(good, -1)
+
+
+def _points_in_frame(rays: Rays, frame: Tensor, distance: Tensor, cosine: Tensor, hit: Tensor) -> Tensor:
+    origin, direction = rays.origins.double(), _unit(rays.directions.double())
+    origin = origin.where(origin.abs().sum(-1, keepdim=True) <= layout.MAX_LENGTH, 0)
+    direction = direction.where(direction.isfinite().all(-1, keepdim=True), 0)
+    if rays.depth and rays.lens is not None:
+        forward = direction[..., 0].where(direction[..., 0].abs() >= layout.TINY, layout.TINY)
+        distance = (distance * cosine / forward).where(hit, distance)
+    turn = _rotation(frame[:, 0, :3], frame[:, 0, 3:])
+    return (origin + distance[..., None] * direction) @ turn.mT + frame[..., :3]
 
 
 def _near_for(geom: int, near: Tensor, passed: Tensor | None) -> Tensor:

@@ -87,6 +87,11 @@ def shorten_beams(scratch: Memory, start: int, packets: int) -> None:
         put_real(scratch, room.WORLD_BEAMS + FAR + packet, far)
 
 
+@wp.func
+def longest_beam(scratch: Memory) -> float:
+    return greatest(load_lanes(scratch, room.WORLD_BEAMS + FAR))
+
+
 @struct
 class Axis:
     """The two faces across one axis, and the masks of the beams in which each moves outward."""

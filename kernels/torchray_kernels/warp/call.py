@@ -22,6 +22,10 @@ class Call:
     gain: Memory
     offset: Memory
     active: Memory
+    mount: Memory
+    lens: Memory
+    key: Memory
+    point_frame: Memory
     body_pos: Memory
     body_quat: Memory
     variants: Memory
@@ -37,8 +41,14 @@ class Call:
     min_distance: float
     max_distance: float
     miss: float
+    origin_jitter: float
+    direction_jitter: float
     cull_backfaces: int
     heading: int
+    depth: int  # only with a lens, as is the next
+    depth_limits: int
+    planar: int
+    described: int  # whether a normal, a body or a face is wanted
     columns: int  # a multiple of 4, or zero
     bodies: int
     frames: int

@@ -9,7 +9,7 @@ from torchray_kernels.warp.geoms import walk_geoms
 from torchray_kernels.warp.lanes import PACKET
 from torchray_kernels.warp.loading import Chunk, load_packet
 from torchray_kernels.warp.memory import Memory, flag, part, present, take_ticket
-from torchray_kernels.warp.poses import place_frame, place_moving_geoms
+from torchray_kernels.warp.poses import place_frame, place_moving_geoms, place_point_frame
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.sorting import is_unordered, sort_rays
 from torchray_kernels.warp.surfaces import drain
@@ -27,16 +27,18 @@ def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
         packet += 1
     if packets != 0:
         put_beams(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
-        if present(call.far):
+        if present(call.far) or call.depth_limits != 0:
             shorten_beams(scratch, start, packet)
         walk_geoms(call, scratch, packets)
 
 
 @wp.func
 def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) -> None:
-    chunk = Chunk(env, start, wp.min(call.chunk, call.rays - start), True, False)
+    chunk = Chunk(env, frame, start, wp.min(call.chunk, call.rays - start), True, False)
     if present(call.frame_pos):
         chunk.good_frame = place_frame(call, scratch, env, frame)
+    if present(call.point_frame):
+        place_point_frame(call, scratch, env)
     if is_unordered(call, scratch, chunk):
         sort_rays(call, scratch, chunk)
         chunk.sorted = True
@@ -45,10 +47,9 @@ def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) ->
         cast_bundle(call, scratch, chunk, at)
         at += room.BUNDLE
     drain(call.surfaces, scratch, call.cull_backfaces)
-    out = (env * call.frames + frame) * call.rays + start
     at = int(0)
     while at < chunk.rays:
-        write_packet(call, scratch, chunk, at, out)
+        write_packet(call, scratch, chunk, at)
         at += PACKET
 
 

@@ -12,6 +12,7 @@ from torchray_kernels.warp.lanes import (
     Lanes,
     absolute,
     at_most,
+    fma,
     int_bits,
     lane_numbers,
     lanes,
@@ -22,10 +23,33 @@ from torchray_kernels.warp.lanes import (
     root,
     select,
     struct,
+    whole,
 )
-from torchray_kernels.warp.memory import Memory, gather, load_axis, load_strided, present, put_lanes
+from torchray_kernels.warp.memory import (
+    Memory,
+    gather,
+    load_axis,
+    load_lanes,
+    load_strided,
+    place_of,
+    present,
+    put_lanes,
+    word,
+)
+from torchray_kernels.warp.noise import gaussians
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.rays import Triple, dot, put_fields, scale, shift, triple_of, unrotate
+from torchray_kernels.warp.rays import (
+    Rays,
+    Triple,
+    dot,
+    inverse,
+    out_of_frame,
+    put_fields,
+    scale,
+    shift,
+    triple_of,
+    zero_outside,
+)
 
 EVERY_LANE = (1 << PACKET) - 1
 # A direction whose square is this near to 1 is as long as float32 could make it.
@@ -37,6 +61,7 @@ class Chunk:
     """One task: consecutive rays of one frame of one environment."""
 
     env: int
+    frame: int
     start: int
     rays: int
     good_frame: bool
@@ -56,6 +81,7 @@ class Source:
 class Loaded:
     origin: Triple
     direction: Triple
+    cosine: Lanes
     good: int  # the rays that are numbers
 
 
@@ -71,7 +97,7 @@ def tile_at(call: Call, chunk: Chunk, at: int) -> Source:
 
 @wp.func
 def load_values(memory: Memory, scratch: Memory, chunk: Chunk, source: Source, axis: int) -> Lanes:
-    start = chunk.env * memory.env_stride + chunk.start * memory.item_stride + axis * memory.axis_stride
+    start = place_of(memory, chunk.env, chunk.start, axis)
     if source.sorted:
         return gather(memory, start, memory.item_stride, scratch, room.SOURCES + source.first)
     n = wp.min(PACKET, chunk.rays - source.first)
@@ -110,18 +136,74 @@ def unit(a: Triple, kept: int) -> Triple:
 
 
 @wp.func
-def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source) -> Loaded:
+def renormalised(a: Triple) -> Triple:
+    """NaN where little or nothing is left of it."""
+    square = dot(a, a)
+    return scale(a, select(less(layout.TINY, square) & less(square, layout.HUGE), 1.0 / root(square), wp.nan))
+
+
+@wp.func
+def bent(call: Call, env: int, a: Triple) -> Triple:
+    by = triple_of(call.lens, place_of(call.lens, env, 0, 0), call.lens.axis_stride)
+    return renormalised(Triple(a.x, fma(by.x, a.y, by.y * a.x), fma(by.x, a.z, by.z * a.x)))
+
+
+@wp.func
+def jittered(call: Call, scratch: Memory, chunk: Chunk, source: Source, ray: Rays) -> Rays:
+    run = whole(lane_numbers() / float(RUN))
+    numbers = int_bits(fma(run, float(source.gap - RUN), lane_numbers() + float(source.first)))
+    if source.sorted:
+        numbers = load_lanes(scratch, room.SOURCES + source.first)
+    a = word(call.key, place_of(call.key, chunk.env, 0, 0))
+    b = word(call.key, place_of(call.key, chunk.env, 0, 1))
+    start = chunk.frame * call.rays + chunk.start
+    origin = ray.origin
+    direction = ray.direction
+    if call.origin_jitter != 0.0:
+        origin = shift(origin, scale(gaussians(a, b, numbers, start, 0), lanes(call.origin_jitter)))
+    if call.direction_jitter != 0.0:
+        error = scale(gaussians(a, b, numbers, start, 3), lanes(call.direction_jitter))
+        direction = renormalised(shift(direction, error))
+    return Rays(origin, direction)
+
+
+@wp.func
+def keep_ray(scratch: Memory, at: int, ray: Rays) -> None:
+    put_lanes(scratch, at, ray.origin.x)
+    put_lanes(scratch, at + room.ROW, ray.origin.y)
+    put_lanes(scratch, at + 2 * room.ROW, ray.origin.z)
+    put_lanes(scratch, at + 3 * room.ROW, ray.direction.x)
+    put_lanes(scratch, at + 4 * room.ROW, ray.direction.y)
+    put_lanes(scratch, at + 5 * room.ROW, ray.direction.z)
+
+
+@wp.func
+def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source, at: int) -> Loaded:
+    """With a point frame it also keeps the rays as given, for their points."""
     origin = load_triple(call.origins, scratch, chunk, source)
     direction = load_triple(call.directions, scratch, chunk, source)
     good = at_most(absolute(dot(direction, direction) - 1.0), UNIT_ERROR)
     if good != EVERY_LANE:
         direction = unit(direction, good)
         good = less(size_of(direction), 2.0)
+    ray = Rays(origin, direction)
+    cosine = lanes(1.0)
+    if present(call.lens):
+        ray.direction = bent(call, chunk.env, direction)
+        cosine = dot(ray.direction, triple_of(call.lens, place_of(call.lens, chunk.env, 0, 3), call.lens.axis_stride))
+    if present(call.point_frame):
+        given = Rays(zero_outside(at_most(size_of(origin), layout.MAX_LENGTH), origin), zero_outside(good, direction))
+        keep_ray(scratch, room.POINT_RAY + at, out_of_frame(given, scratch, room.POINT_FRAME))
+        if call.depth != 0:
+            put_lanes(scratch, room.POINT_SCALE + at, cosine * inverse(direction.x))
+    if present(call.key):
+        ray = jittered(call, scratch, chunk, source, ray)
+    if present(call.lens) or present(call.key):
+        good &= less(size_of(ray.direction), 2.0)
     if present(call.frame_pos):
-        origin = shift(unrotate(origin, scratch, room.FRAME), triple_of(scratch, room.FRAME + 9, 1))
-        direction = unrotate(direction, scratch, room.FRAME)
-    good &= at_most(size_of(origin), layout.MAX_LENGTH)
-    return Loaded(origin, direction, wp.where(chunk.good_frame, good, 0))
+        ray = out_of_frame(ray, scratch, room.FRAME)
+    good &= at_most(size_of(ray.origin), layout.MAX_LENGTH)
+    return Loaded(ray.origin, ray.direction, cosine, wp.where(chunk.good_frame, good, 0))
 
 
 @wp.func
@@ -134,15 +216,24 @@ def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int)
     """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything."""
     source = tile_at(call, chunk, at)
     source.sorted = chunk.sorted
-    ray = load_rays(call, scratch, chunk, source)
+    ray = load_rays(call, scratch, chunk, source, at)
     origin = ray.origin
     direction = ray.direction
+    if call.described != 0 or (present(call.point) and not present(call.point_frame)):
+        keep_ray(scratch, room.WORLD_RAY + at, Rays(zero_outside(ray.good, origin), zero_outside(ray.good, direction)))
+    if call.depth != 0:
+        put_lanes(scratch, room.COSINE + at, ray.cosine)
     if ray.good != EVERY_LANE:
         # Bad rays hide among the others, so that they do not widen the beam.
         origin = Triple(among(ray.good, origin.x), among(ray.good, origin.y), among(ray.good, origin.z))
         direction = Triple(among(ray.good, direction.x), among(ray.good, direction.y), among(ray.good, direction.z))
     near = lanes(call.min_distance)
     far = lanes(call.max_distance)
+    if call.depth_limits != 0:
+        # A ray that does not go forward has no depth, and so no range.
+        stretch = 1.0 / minimum(maximum(ray.cosine, layout.TINY), 1.0)
+        near = near * stretch
+        far = select(less(0.0, ray.cosine), minimum(far * stretch, layout.MAX_LENGTH), -1.0)
     if present(call.near):
         near = maximum(near, load_values(call.near, scratch, chunk, source, 0))
     if present(call.far):

@@ -44,6 +44,11 @@ def part(memory: Memory, start: int, size: int) -> Memory:
     return Memory(memory.address + wp.uint64(4) * wp.uint64(start), size, 0, 0, 0)
 
 
+@wp.func
+def place_of(memory: Memory, env: int, item: int, axis: int) -> int:
+    return env * memory.env_stride + item * memory.item_stride + axis * memory.axis_stride
+
+
 @wp.func_native(_load(1, "int"))
 def word(memory: Memory, at: int) -> int: ...
 
@@ -154,6 +159,21 @@ else { PUT(0, x.lo.lo) PUT(1, x.lo.hi) PUT(2, x.hi.lo) PUT(3, x.hi.hi) }"""
 
 @wp.func_native(snippet(Lanes, f"{_span(_ITEMS)} I x = __builtin_bit_cast(I, value); {_FIRST_N}"))
 def put_first_lanes(memory: Memory, at: int, gap: int, value: Lanes, n: int) -> None: ...
+
+
+_INTERLEAVED = """F x = __builtin_bit_cast(F, a), y = __builtin_bit_cast(F, b), z = __builtin_bit_cast(F, c), all[3];
+#pragma unroll
+for (int k = 0; k < 48; ++k) all[k / 16][k % 16] = (k % 3 == 0 ? x : k % 3 == 1 ? y : z)[k / 3];
+#define PUT_QUARTER(k, run) { auto copy = run; __builtin_memcpy(p + (k) / 3 * 3 * gap + (k) % 3 * 4, &copy, 16); }
+#define PUT_LINE(k) PUT_QUARTER(4 * k, all[k].lo.lo) PUT_QUARTER(4 * k + 1, all[k].lo.hi) \\
+    PUT_QUARTER(4 * k + 2, all[k].hi.lo) PUT_QUARTER(4 * k + 3, all[k].hi.hi)
+if (n == 16) { PUT_LINE(0) PUT_LINE(1) PUT_LINE(2) }
+else { F copy[3] = {all[0], all[1], all[2]}; for (int k = 0; k < 3 * n; ++k) p[k] = copy[k / 16][k % 16]; }"""
+
+
+@wp.func_native(snippet(Lanes, _span(f"3 * {_ITEMS}", "float") + _INTERLEAVED))
+def put_first_vectors(memory: Memory, at: int, gap: int, a: Lanes, b: Lanes, c: Lanes, n: int) -> None:
+    """From a packet's three coordinates."""
 
 
 @wp.func_native(

@@ -10,6 +10,7 @@ from torchray_kernels.warp.memory import (
     load_lanes,
     load_vec3,
     part,
+    place_of,
     present,
     put_lanes,
     put_vec3,
@@ -17,7 +18,7 @@ from torchray_kernels.warp.memory import (
     real,
     word,
 )
-from torchray_kernels.warp.room import FRAME, PLACED, placed_nodes, placed_tree_start
+from torchray_kernels.warp.room import FRAME, PLACED, POINT_FRAME, placed_nodes, placed_tree_start
 
 
 @struct
@@ -28,9 +29,10 @@ class Pose:
 
 
 @wp.func
-def load_pose(pos: Memory, quat: Memory, env: int, item: int) -> Pose:
-    position = load_vec3(pos, env * pos.env_stride + item * pos.item_stride, pos.axis_stride)
-    at = env * quat.env_stride + item * quat.item_stride
+def load_pose(pos: Memory, quat: Memory, env: int, item: int, quat_axis: int) -> Pose:
+    """The quaternion starts at `quat_axis`, which is 3 where one tensor holds both."""
+    position = load_vec3(pos, place_of(pos, env, item, 0), pos.axis_stride)
+    at = place_of(quat, env, item, quat_axis)
     w = real(quat, at)
     v = load_vec3(quat, at + quat.axis_stride, quat.axis_stride)
     square = w * w + wp.dot(v, v)
@@ -56,18 +58,31 @@ def heading_of(rotation: wp.mat33) -> wp.mat33:
 
 
 @wp.func
-def place_frame(call: Call, scratch: Memory, env: int, frame: int) -> bool:
-    """Write the frame that a pattern is cast from. Returns whether its pose is good.
+def put_pose(scratch: Memory, at: int, pose: Pose) -> None:
+    """In a struct it would pass through the stack and stall every packet."""
+    for axis in range(3):
+        put_vec3(scratch, at + axis, 3, pose.rotation[axis])
+    put_vec3(scratch, at + 9, 1, pose.position)
 
-    In a struct it would pass through the stack and stall every packet.
-    """
-    pose = load_pose(call.frame_pos, call.frame_quat, env, frame)
+
+@wp.func
+def place_frame(call: Call, scratch: Memory, env: int, frame: int) -> bool:
+    """Write the frame that a pattern is cast from. Returns whether its pose is good."""
+    pose = load_pose(call.frame_pos, call.frame_quat, env, frame, 0)
+    if present(call.mount):
+        mount = load_pose(call.mount, call.mount, env, frame, 3)
+        shift = load_vec3(call.mount, place_of(call.mount, env, frame, 7), call.mount.axis_stride)
+        position = pose.position + (pose.rotation * mount.position + shift)
+        pose = Pose(pose.rotation * mount.rotation, position, pose.valid and mount.valid)
     if call.heading != 0:
         pose.rotation = heading_of(pose.rotation)
-    for axis in range(3):
-        put_vec3(scratch, FRAME + axis, 3, pose.rotation[axis])
-    put_vec3(scratch, FRAME + 9, 1, pose.position)
+    put_pose(scratch, FRAME, pose)
     return pose.valid
+
+
+@wp.func
+def place_point_frame(call: Call, scratch: Memory, env: int) -> None:
+    put_pose(scratch, POINT_FRAME, load_pose(call.point_frame, call.point_frame, env, 0, 3))
 
 
 @wp.func
@@ -88,7 +103,7 @@ def place_geom(call: Call, scratch: Memory, env: int, index: int, slot: int) -> 
         source = part(call.variants, env * call.variants.env_stride + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
     body = Pose(wp.identity(3, float), wp.vec3(), word(source, layout.GEOM_FIXED) != 0)
     if word(source, layout.GEOM_FIXED) == 0 and word(source, layout.GEOM_BODY) < call.bodies:
-        body = load_pose(call.body_pos, call.body_quat, env, word(source, layout.GEOM_BODY))
+        body = load_pose(call.body_pos, call.body_quat, env, word(source, layout.GEOM_BODY), 0)
     if not body.valid or word(source, layout.GEOM_HIDDEN) != 0:
         return
     local = record_pose(source, 0)

@@ -110,6 +110,12 @@ def unrotate(a: Triple, records: Memory, at: int) -> Triple:
 
 
 @wp.func
+def out_of_frame(ray: Rays, scratch: Memory, frame: int) -> Rays:
+    origin = shift(unrotate(ray.origin, scratch, frame), triple_of(scratch, frame + 9, 1))
+    return Rays(origin, unrotate(ray.direction, scratch, frame))
+
+
+@wp.func
 def is_upright(records: Memory, record: int) -> bool:
     """Whether a geom's axes are the world's."""
     at = record + layout.GEOM_ROTATION

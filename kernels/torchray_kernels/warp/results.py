@@ -7,7 +7,7 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.boxes import line_start
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import PACKET, RUN, Lanes, int_bits, less, select
-from torchray_kernels.warp.loading import Chunk, load_rays, load_values, tile_at
+from torchray_kernels.warp.loading import Chunk, Source, load_values, tile_at
 from torchray_kernels.warp.memory import (
     Memory,
     gather,
@@ -16,6 +16,7 @@ from torchray_kernels.warp.memory import (
     part,
     present,
     put_first_lanes,
+    put_first_vectors,
     put_flags,
     put_vec3,
     put_word,
@@ -25,7 +26,6 @@ from torchray_kernels.warp.memory import (
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.poses import record_pose
 from torchray_kernels.warp.primitives import primitive_normal
-from torchray_kernels.warp.rays import put_fields, zero_outside
 
 
 @wp.func
@@ -76,10 +76,12 @@ def facing(normal: wp.vec3, direction: wp.vec3) -> wp.vec3:
 
 
 @wp.func
-def describe(call: Call, scratch: Memory, ray: int, lane: int, out: int) -> None:
-    origin = load_vec3(scratch, room.DESCRIBED + room.ORIGIN + lane, PACKET)
-    direction = load_vec3(scratch, room.DESCRIBED + room.DIRECTION + lane, PACKET)
-    travel = call.max_distance * direction
+def in_first_plane(call: Call, env: int, out: int) -> int:
+    return out + 2 * env * call.frames * call.rays
+
+
+@wp.func
+def describe(call: Call, scratch: Memory, env: int, ray: int, out: int) -> None:
     normal = wp.vec3()
     body = int(-1)
     face = int(-1)
@@ -89,6 +91,8 @@ def describe(call: Call, scratch: Memory, ray: int, lane: int, out: int) -> None
         if row < 0:
             record = part(scratch, room.PLACED + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
         triangle = word(scratch, room.BEST_TRIANGLE + ray)
+        origin = load_vec3(scratch, room.WORLD_RAY + ray, room.ROW)
+        direction = load_vec3(scratch, room.WORLD_RAY + 3 * room.ROW + ray, room.ROW)
         travel = real(scratch, room.BEST_DISTANCE + ray) * direction
         body = word(record, layout.GEOM_BODY)
         pose = record_pose(record, 0)
@@ -97,10 +101,11 @@ def describe(call: Call, scratch: Memory, ray: int, lane: int, out: int) -> None
             face = face_of(call.surfaces, record, triangle, local)
         if present(call.normal):
             normal = facing(pose.rotation * normal_of(call.surfaces, scratch, record, triangle, local), direction)
-    if present(call.point):
-        put_vec3(call.point, 3 * out, 1, origin + travel)
     if present(call.normal):
-        put_vec3(call.normal, 3 * out, 1, normal)
+        if call.planar != 0:
+            put_vec3(call.normal, in_first_plane(call, env, out), call.frames * call.rays, normal)
+        else:
+            put_vec3(call.normal, 3 * out, 1, normal)
     if present(call.body_id):
         put_word(call.body_id, out, body)
     if present(call.face_id):
@@ -115,14 +120,41 @@ def in_given_order(scratch: Memory, chunk: Chunk, row: int, at: int) -> Lanes:
 
 
 @wp.func
-def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, chunk_out: int) -> None:
+def coordinate(scratch: Memory, chunk: Chunk, row: int, at: int, distance: Lanes) -> Lanes:
+    return in_given_order(scratch, chunk, row, at) + distance * in_given_order(scratch, chunk, row + 3 * room.ROW, at)
+
+
+@wp.func
+def write_points(call: Call, scratch: Memory, chunk: Chunk, at: int, tile: Source, out: int, hit: int) -> None:
+    n = wp.min(PACKET, chunk.rays - at)
+    ray = wp.where(present(call.point_frame), room.POINT_RAY, room.WORLD_RAY)
+    distance = in_given_order(scratch, chunk, room.BEST_DISTANCE, at)
+    if present(call.point_frame) and call.depth != 0:
+        distance = distance * in_given_order(scratch, chunk, room.POINT_SCALE, at)
+    distance = select(hit, distance, call.max_distance)
+    x = coordinate(scratch, chunk, ray, at, distance)
+    y = coordinate(scratch, chunk, ray + room.ROW, at, distance)
+    z = coordinate(scratch, chunk, ray + 2 * room.ROW, at, distance)
+    if call.planar != 0:
+        first = in_first_plane(call, chunk.env, out)
+        put_first_lanes(call.point, first, tile.gap, x, n)
+        put_first_lanes(call.point, first + call.frames * call.rays, tile.gap, y, n)
+        put_first_lanes(call.point, first + 2 * call.frames * call.rays, tile.gap, z, n)
+    else:
+        put_first_vectors(call.point, 3 * out, tile.gap, x, y, z, n)
+
+
+@wp.func
+def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int) -> None:
     n = wp.min(PACKET, chunk.rays - at)
     tile = tile_at(call, chunk, at)
-    out = chunk_out + tile.first
+    out = (chunk.env * call.frames + chunk.frame) * call.rays + chunk.start + tile.first
     geom = in_given_order(scratch, chunk, room.BEST_GEOM, at)
     hit = less(geom, room.NO_GEOM)
     if present(call.distance):
         distance = in_given_order(scratch, chunk, room.BEST_DISTANCE, at)
+        if call.depth != 0:
+            distance = distance * in_given_order(scratch, chunk, room.COSINE, at)
         if present(call.gain):
             distance = distance * load_values(call.gain, scratch, chunk, tile, 0)
         if present(call.offset):
@@ -132,12 +164,11 @@ def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, chunk_out: 
         put_flags(call.hit, out, tile.gap, hit, n)
     if present(call.geom_id):
         put_first_lanes(call.geom_id, out, tile.gap, int_bits(select(hit, geom, -1.0)), n)
-    if present(call.point) or present(call.normal) or present(call.body_id) or present(call.face_id):
-        loaded = load_rays(call, scratch, chunk, tile)
-        put_fields(scratch, room.DESCRIBED + room.ORIGIN, zero_outside(loaded.good, loaded.origin))
-        put_fields(scratch, room.DESCRIBED + room.DIRECTION, zero_outside(loaded.good, loaded.direction))
+    if present(call.point):
+        write_points(call, scratch, chunk, at, tile, out, hit)
+    if call.described != 0:
         for lane in range(n):
             ray = int(at + lane)
             if chunk.sorted:
                 ray = word(scratch, room.PLACES + ray)
-            describe(call, scratch, ray, lane, out + lane // RUN * tile.gap + lane % RUN)
+            describe(call, scratch, chunk.env, ray, out + lane // RUN * tile.gap + lane % RUN)

@@ -48,11 +48,15 @@ BEST_GEOM = _reserve(ROW)  # its id as a float, NO_GEOM while there is none
 BEST_RECORD = _reserve(ROW)  # as a float: a row of the geom table, or minus one minus the placed geom
 BEST_TRIANGLE = _reserve(ROW)  # the leaf's link, shifted, and the slot in the low three bits
 NO_GEOM = 2.0**30
+# What the outputs need of a ray, kept only when they do. A ray is six rows: its origin, then its direction.
+COSINE = _reserve(ROW)
+WORLD_RAY, POINT_RAY = _reserve(6 * ROW), _reserve(6 * ROW)
+POINT_SCALE = _reserve(ROW)  # from the distance of a hit to that of its point along POINT_RAY
 # Sorting: the rays in each cell, the given ray at each place, and each given ray's place.
 CELL_COUNTS = _reserve(CELLS * CELLS)
 SOURCES, PLACES = _reserve(ROW), _reserve(ROW)
-# The chunk's frame: its rotation by columns, then its position.
-FRAME = _reserve(12)
+# The chunk's frames, each a rotation by columns and then a position.
+FRAME, POINT_FRAME = _reserve(12), _reserve(12)
 # A bundle in the world, and a bundle's walk of a surface.
 PACKETS = _reserve(PACKET * PACKET_WORDS)
 BEAM_WORDS = 16 * PACKET
@@ -60,7 +64,6 @@ WORLD_BEAMS, LOCAL_BEAMS = _reserve(BEAM_WORDS), _reserve(BEAM_WORDS)
 SURFACE_STACK = _reserve(2 * STACK)
 PLANES = _reserve(7 * layout.WIDTH)
 CORNERS = _reserve(9 * layout.WIDTH * PACKET)
-DESCRIBED = _reserve(6 * PACKET)
 # The queue: its counts, its packets, the links that their entries name, three lists of rays, and a stack per ray.
 PACKETS_QUEUED, RAYS_QUEUED, ENTRY_COUNT, ENTRIES_WAITING, NODES_WAITING, LEAVES_WAITING = (
     _reserve(1) for _ in range(6)
