@@ -11,10 +11,20 @@ from torchray_kernels.triton.counting import tally
 from torchray_kernels.triton.geoms import search_geoms, search_goes_on, start_search
 from torchray_kernels.triton.packets import WARP
 from torchray_kernels.triton.placing import placed_boxes, record_of
-from torchray_kernels.triton.rays import NOTHING, Best, load_ray
-from torchray_kernels.triton.results import face_of, local_point, normal_of, put_vector
+from torchray_kernels.triton.rays import NOTHING, Best, Jitter, load_given, load_ray
+from torchray_kernels.triton.results import face_of, local_point, normal_of, point_in_frame, put_vector
 from torchray_kernels.triton.surfaces import take_turn
-from torchray_kernels.triton.vectors import Strided, address, any_lane, bits_of, choose, load_words, plus, scale
+from torchray_kernels.triton.vectors import (
+    Strided,
+    address,
+    any_lane,
+    bits_of,
+    choose,
+    inverse,
+    load_words,
+    plus,
+    scale,
+)
 
 Output: TypeAlias = tl.tensor  # a pointer, or None if it is not wanted
 
@@ -35,7 +45,20 @@ def rays_of(first: tl.tensor, order: tl.tensor, rays: tl.tensor, block: tl.const
     return index, place < rays
 
 
-@triton.jit(do_not_specialize=["rays", "static_roots", "count", "programs", "share", "patience", "width"])
+@triton.jit(
+    do_not_specialize=[
+        "rays",
+        "static_roots",
+        "count",
+        "programs",
+        "share",
+        "patience",
+        "width",
+        "depth",
+        "depth_limits",
+        "plane",
+    ]
+)
 def cast(
     geoms: tl.tensor,
     surfaces: tl.tensor,
@@ -52,6 +75,9 @@ def cast(
     gains: Strided,
     offsets: Strided,
     active: Strided,
+    lens: Strided,
+    point_frames: Strided,
+    jitter: Jitter,
     distances: Output,
     hits: Output,
     points: Output,
@@ -71,6 +97,9 @@ def cast(
     share: tl.tensor,
     patience: tl.tensor,
     width: tl.tensor,
+    depth: tl.tensor,
+    depth_limits: tl.tensor,
+    plane: tl.tensor,
     GEOMS: tl.constexpr,
     SURFACES: tl.constexpr,
     SPAN: tl.constexpr,
@@ -91,15 +120,25 @@ def cast(
     if active is not None:
         if tl.load(active[0] + own_env.to(tl.int64) * active[1]) == 0:
             return
-    best, search = no_hit(max_distance, BLOCK), start_search(static_roots, BLOCK, GEOMS)
+    # With a lens each ray has a far limit of its own.
+    reach = max_distance if lens is None else layout.MAX_LENGTH
+    best, search = no_hit(reach, BLOCK), start_search(static_roots, BLOCK, GEOMS)
     keys, waiting = tl.zeros((WARP,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     # One loop serves all turns of all packets. Each turn reads its rays again, so that they take no registers during
     # the walk through a surface. Mixing in a zero that the compiler cannot see stops it from keeping them.
     while first < end:
         env = own_env + (first >> 31)
         index, exists = rays_of(first, order, rays, BLOCK)
-        origin, direction, good = load_ray(origins, directions, frame_pos, frame_quat, env, frame, index, HEADING)
+        origin, direction, cosine, good = load_ray(
+            origins, directions, frame_pos, frame_quat, lens, jitter, env, frame, index, rays, HEADING
+        )
         near, far = tl.zeros((BLOCK,), tl.float32) + min_distance, best[0]
+        if lens is not None:
+            # A ray that does not go forward has no depth, and so no range.
+            bounding = tl.where(depth_limits != 0, tl.minimum(cosine, 1.0), 1.0)
+            stretch = tl.where(bounding == 1.0, 1.0, inverse(bounding))
+            near, far = near * stretch, tl.minimum(far, max_distance * stretch)
+            good &= bounding > 0
         if nears is not None:
             own_near = tl.load(address(nears, env, index))
             near = tl.where(own_near <= layout.HUGE, tl.maximum(near, own_near), layout.HUGE)
@@ -127,8 +166,13 @@ def cast(
             index, exists = rays_of(first ^ zero, order, rays, BLOCK)
             at, hit = (env * frames + frame) * rays + index, best[1] != NOTHING
             distance = tl.where(hit, best[0], max_distance)
+            origin, direction, cosine, good = load_ray(
+                origins, directions, frame_pos, frame_quat, lens, jitter, env, frame, index, rays, HEADING
+            )
             if distances is not None:
                 measured = distance
+                if lens is not None:
+                    measured *= tl.where(depth != 0, cosine, 1.0)
                 if gains is not None:
                     measured *= tl.load(address(gains, env, index))
                 if offsets is not None:
@@ -138,9 +182,13 @@ def cast(
                 tl.store(hits + at, hit, exists)
             if geom_ids is not None:
                 tl.store(geom_ids + at, tl.where(hit, best[1], -1), exists)
-            origin, direction, good = load_ray(origins, directions, frame_pos, frame_quat, env, frame, index, HEADING)
             if points is not None:
-                put_vector(points, at, plus(origin, scale(direction, distance)), exists)
+                if point_frames is None:
+                    point = plus(origin, scale(direction, distance))
+                else:
+                    start, along = load_given(origins, directions, env, index)
+                    point = point_in_frame(point_frames, env, start, along, distance, cosine, hit & (depth != 0))
+                put_vector(points, at, point, exists, env, plane)
             if NAMED:
                 body, face = tl.full((BLOCK,), -1, tl.int32), tl.full((BLOCK,), -1, tl.int32)
                 normal = tl.zeros_like(distance), tl.zeros_like(distance), tl.zeros_like(distance)
@@ -160,6 +208,6 @@ def cast(
                 if face_ids is not None:
                     tl.store(face_ids + at, face, exists)
                 if normals is not None:
-                    put_vector(normals, at, normal, exists)
-            best, search = no_hit(max_distance, BLOCK), start_search(static_roots, BLOCK, GEOMS)
+                    put_vector(normals, at, normal, exists, env, plane)
+            best, search = no_hit(reach, BLOCK), start_search(static_roots, BLOCK, GEOMS)
             first += BLOCK

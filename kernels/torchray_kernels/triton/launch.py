@@ -13,7 +13,7 @@ from torchray_kernels.query import Geometry, Hits, Poses, Rays, spread
 from torchray_kernels.triton.constants import FINGERPRINT
 from torchray_kernels.triton.kernel import cast
 from torchray_kernels.triton.packets import WARP
-from torchray_kernels.triton.placing import PLACED_WORDS, place
+from torchray_kernels.triton.placing import PLACED_WORDS, POSE_WORDS, place, place_mounts
 from torchray_kernels.triton.plan import Plan, current
 from torchray_kernels.triton.sorting import curve_keys, tighter_order, tiled_order
 
@@ -50,6 +50,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
     if not rows * per_frame:
         return
     placed = _placed(geometry, poses, envs, launcher)
+    rays = _mounted(rays, launcher)
     order = ray_order(rays, rows, plan, launcher)
     options = _options(per_frame, plan.warps) | _variant(plan, rays, hits)
     inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.passed
@@ -57,7 +58,9 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
         *geometry[:3],
         placed,
         order,
-        *map(_strided, (*inputs, rays.gain, rays.offset, rays.active)),
+        *map(_strided, (*inputs, rays.gain, rays.offset, rays.active, rays.lens)),
+        None if hits.point is None else _strided(rays.point_frame),
+        None if rays.key is None else (_strided(rays.key), float(rays.origin_jitter), float(rays.direction_jitter)),
         *hits,
         plan.counts,
     )
@@ -65,7 +68,9 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
     share = options["BLOCK"] * plan.packets
     programs = triton.cdiv(per_frame, share)
     sizes = per_frame, frames, min(geometry.static.shape[0], 1), geometry.moving.shape[0], programs, share
-    launcher(Launch(cast, rows * programs, (*tensors, *limits, *sizes, plan.patience, layout.WIDTH), options))
+    # These are numbers and not constants, so that they need no variants of the kernel.
+    modes = int(rays.depth and rays.lens is not None), int(rays.depth_limits), frames * per_frame if rays.planar else 0
+    launcher(Launch(cast, rows * programs, (*tensors, *limits, *sizes, plan.patience, layout.WIDTH, *modes), options))
 
 
 def ray_order(rays: Rays, rows: int, plan: Plan, launcher: Launcher = run) -> Tensor | None:
@@ -95,6 +100,17 @@ def _placed(geometry: Geometry, poses: Poses, envs: int, launcher: Launcher) -> 
         arguments = placed, geometry.geoms, geometry.moving, *map(_strided, sources), envs, bodies, count
         launcher(Launch(place, triton.cdiv(envs * count, options["BLOCK"]), arguments, options))
     return placed
+
+
+def _mounted(rays: Rays, launcher: Launcher) -> Rays:
+    """The same rays, from frames that are the mounts. The cast would compose them again in each turn of each warp."""
+    if rays.mount is None:
+        return rays
+    envs, frames, _ = rays.mount.shape
+    poses, options = rays.mount.new_empty(envs, frames, POSE_WORDS.value), _options(envs * frames, warps=4)
+    arguments = poses, *map(_strided, (rays.frame_pos, rays.frame_quat, rays.mount)), envs, frames
+    launcher(Launch(place_mounts, triton.cdiv(envs * frames, options["BLOCK"]), arguments, options))
+    return rays._replace(frame_pos=poses[..., :3], frame_quat=poses[..., 3:], mount=None)
 
 
 def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:

@@ -1,27 +1,36 @@
-"""Places the moving geoms of every environment: their boxes, then their records, in the world frame."""
+"""Places in the world, ahead of a cast, the moving geoms (their boxes, then their records) and the mounts."""
 
 import triton
 import triton.language as tl
 
 from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.vectors import (
+    Quaternion,
     Strided,
     absolute,
     bits_of,
     choose,
+    cross,
+    dot,
     inverse_rotation_of,
     largest,
     load_pose,
+    load_quaternion,
+    load_vector,
     load_words,
     plus,
+    pose_of,
     put_words,
     rotate,
+    scale,
     vector_at,
 )
 
 # A centre, half extents and two spare words.
 BOX_WORDS = tl.constexpr(8)
 PLACED_WORDS = tl.constexpr(BOX_WORDS + layout.GEOM_END)
+# A position and a quaternion.
+POSE_WORDS = tl.constexpr(7)
 
 
 @triton.jit
@@ -95,3 +104,38 @@ def place(
     half = choose(seen, plus(reach, (padding, padding, padding)), (-layout.HUGE, -layout.HUGE, -layout.HUGE))
     box = choose(seen, centre, (0.0, 0.0, 0.0)) + half + (zero, zero)
     put_words(boxes + index * BOX_WORDS, box, BOX_WORDS, exists)
+
+
+@triton.jit
+def unit_quaternion(quaternion: Quaternion) -> Quaternion:
+    w, v = quaternion
+    by = tl.rsqrt(w * w + dot(v, v))
+    return w * by, scale(v, by)
+
+
+@triton.jit(do_not_specialize=["envs", "frames"])
+def place_mounts(
+    poses: tl.tensor,
+    frame_pos: Strided,
+    frame_quat: Strided,
+    mounts: Strided,
+    envs: tl.tensor,
+    frames: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Fills [envs, frames, POSE_WORDS]. A bad pose gets a quaternion of zero."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    env, frame = tl.minimum(row // frames, envs - 1), row % frames
+    outer, inner = load_quaternion(frame_quat, env, frame, 0), load_quaternion(mounts, env, frame, 3)
+    turn, position, good_body = pose_of(load_vector(frame_pos, env, frame, 0), outer)
+    _, within, good_mount = pose_of(load_vector(mounts, env, frame, 0), inner)
+    position = plus(position, plus(rotate(turn, within), load_vector(mounts, env, frame, 7)))
+    a, u = unit_quaternion(outer)
+    b, v = unit_quaternion(inner)
+    product = (a * b - dot(u, v),) + plus(plus(scale(v, a), scale(u, b)), cross(u, v))
+    for axis in tl.static_range(3):
+        tl.store(poses + row * POSE_WORDS + axis, position[axis], row // frames < envs)
+    for axis in tl.static_range(4):
+        word = tl.where(good_body & good_mount, product[axis], 0.0)
+        tl.store(poses + row * POSE_WORDS + 3 + axis, word, row // frames < envs)

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 
 from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.noise import gaussians
 from torchray_kernels.triton.vectors import (
     Matrix,
     Strided,
     Vector,
     Words,
+    address,
     bits_of,
     choose,
     dot,
@@ -18,6 +20,7 @@ from torchray_kernels.triton.vectors import (
     load_pose,
     load_vector,
     minus,
+    normalised,
     plus,
     rotate,
     scale,
@@ -29,6 +32,7 @@ Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, the geom passed
 # Distance, geom id, the geom's key, and a leaf's link with the slot in three more bits, or 0 on a primitive.
 # A lane with no ray to cast has a negative distance, and so enters no box.
 Best: TypeAlias = tl.tuple
+Jitter: TypeAlias = tl.tuple  # the keys, and the deviations of origins and of directions
 NOTHING = tl.constexpr(2**31 - 1)
 
 
@@ -42,23 +46,52 @@ def heading_of(rows: Matrix) -> Matrix:
 
 
 @triton.jit
+def load_given(origins: Strided, directions: Strided, env: tl.tensor, index: tl.tensor) -> tuple[Vector, Vector]:
+    origin, direction = load_vector(origins, env, index, 0), load_vector(directions, env, index, 0)
+    # An exact rescaling keeps the square of any finite length in range.
+    size = size_of(direction)
+    by = tl.where(size < 1.0e-12, layout.RESCALE, tl.where(size > 1.0e12, 1.0 / layout.RESCALE, 1.0))
+    return origin, scale(direction, by)
+
+
+@triton.jit
+def jittered(
+    origin: Vector, direction: Vector, jitter: Jitter, env: tl.tensor, number: tl.tensor
+) -> tuple[Vector, Vector]:
+    keys, origin_deviation, direction_deviation = jitter
+    key = address(keys, env, 0)
+    a, b = tl.load(key), tl.load(key + keys[3])
+    if origin_deviation != 0:
+        origin = plus(origin, scale(gaussians(a, b, 6 * number), origin_deviation))
+    if direction_deviation != 0:
+        direction = plus(normalised(direction), scale(gaussians(a, b, 6 * number + 3), direction_deviation))
+    return origin, direction
+
+
+@triton.jit
 def load_ray(
     origins: Strided,
     directions: Strided,
     frame_pos: Strided,
     frame_quat: Strided,
+    lens: Strided,
+    jitter: Jitter,
     env: tl.tensor,
     frame: tl.tensor,
     index: tl.tensor,
+    rays: tl.tensor,
     heading: tl.constexpr,
-) -> tuple[Vector, Vector, tl.tensor]:
-    """An origin and a unit direction in the world frame, and whether they are good. A bad ray is zeroed."""
-    origin, direction = load_vector(origins, env, index, 0), load_vector(directions, env, index, 0)
-    # An exact rescaling keeps the square of any finite length in range.
-    size = size_of(direction)
-    direction = scale(
-        direction, tl.where(size < 1.0e-12, layout.RESCALE, tl.where(size > 1.0e12, 1.0 / layout.RESCALE, 1.0))
-    )
+) -> tuple[Vector, Vector, tl.tensor, tl.tensor]:
+    """An origin and a unit direction in the world frame, its cosine, and whether it is good. A bad ray is zeroed."""
+    origin, direction = load_given(origins, directions, env, index)
+    cosine = tl.full(index.shape, 1.0, tl.float32)
+    if lens is not None:
+        zoom, left, up = load_vector(lens, env, 0, 0)
+        x, y, z = direction
+        direction = normalised((x, tl.fma(zoom, y, left * x), tl.fma(zoom, z, up * x)))
+        cosine = dot(direction, load_vector(lens, env, 0, 3))
+    if jitter is not None:
+        origin, direction = jittered(origin, direction, jitter, env, frame * rays + index)
     if frame_pos is not None:
         turn, shift, good_frame = load_pose(frame_pos, frame_quat, env, frame)
         if heading:
@@ -70,7 +103,7 @@ def load_ray(
     length = tl.sqrt_rn(dot(direction, direction))
     good = (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
     unit = tl.div_rn(direction[0], length), tl.div_rn(direction[1], length), tl.div_rn(direction[2], length)
-    return choose(good, origin, (0.0, 0.0, 0.0)), choose(good, unit, (0.0, 0.0, 0.0)), good
+    return choose(good, origin, (0.0, 0.0, 0.0)), choose(good, unit, (0.0, 0.0, 0.0)), cosine, good
 
 
 @triton.jit

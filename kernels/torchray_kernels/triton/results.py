@@ -7,6 +7,7 @@ from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.primitives import primitive_normal
 from torchray_kernels.triton.triangles import corner_of
 from torchray_kernels.triton.vectors import (
+    Strided,
     Vector,
     Words,
     any_lane,
@@ -14,22 +15,49 @@ from torchray_kernels.triton.vectors import (
     choose,
     cross,
     dot,
+    inverse,
     inverse_rotation_of,
     largest,
     line_start,
+    load_quaternion,
+    load_vector,
     minus,
+    normalised,
     plus,
+    pose_of,
     rotate,
     rotation_of,
     scale,
+    size_of,
     vector_at,
 )
 
 
 @triton.jit
-def put_vector(output: tl.tensor, at: tl.tensor, a: Vector, mask: tl.tensor) -> None:
+def put_vector(output: tl.tensor, at: tl.tensor, a: Vector, mask: tl.tensor, env: tl.tensor, plane: tl.tensor) -> None:
+    """`plane` is the length of each coordinate's row, or zero if they lie side by side."""
+    first = output + tl.where(plane == 0, 3 * at, at + 2 * env * plane)
     for axis in tl.static_range(3):
-        tl.store(output + 3 * at + axis, a[axis], mask)
+        tl.store(first + axis * tl.maximum(plane, 1), a[axis], mask)
+
+
+@triton.jit
+def point_in_frame(
+    frames: Strided,
+    env: tl.tensor,
+    origin: Vector,
+    direction: Vector,
+    distance: tl.tensor,
+    cosine: tl.tensor,
+    by_depth: tl.tensor,
+) -> Vector:
+    """On a ray as it was given, of which a bad origin or direction counts as zero."""
+    direction = normalised(direction)
+    direction = choose(size_of(direction) < 2.0, direction, (0.0, 0.0, 0.0))
+    origin = choose(size_of(origin) <= layout.MAX_LENGTH, origin, (0.0, 0.0, 0.0))
+    along = tl.where(by_depth, distance * cosine * inverse(direction[0]), distance)
+    turn, shift, _ = pose_of(load_vector(frames, env, 0, 0), load_quaternion(frames, env, 0, 3))
+    return plus(rotate(turn, plus(origin, scale(direction, along))), shift)
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def ray_at(
     origins: Strided, directions: Strided, env: tl.tensor, index: tl.tensor, reach: tl.tensor
 ) -> tuple[Vector, Vector]:
     """Its origin from the first ray's, in units of `reach`, where it counts as much as its direction."""
-    origin, direction, _ = load_ray(origins, directions, None, None, env, 0, index, False)
+    origin, direction, _, _ = load_ray(origins, directions, None, None, None, None, env, 0, index, 0, False)
     return scale(minus(origin, load_vector(origins, env, 0, 0)), 1.0 / reach), direction
 
 

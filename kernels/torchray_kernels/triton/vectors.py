@@ -9,6 +9,7 @@ from torchray_kernels.triton.constants import layout
 
 Vector: TypeAlias = tl.tuple
 Matrix: TypeAlias = tl.tuple
+Quaternion: TypeAlias = tl.tuple  # w, and a vector
 Strided: TypeAlias = tl.tuple
 Words: TypeAlias = tl.tuple
 Slopes: TypeAlias = tl.tuple
@@ -83,6 +84,12 @@ def times(a: Vector, b: Vector) -> Vector:
 @triton.jit
 def scale(a: Vector, by: tl.tensor) -> Vector:
     return a[0] * by, a[1] * by, a[2] * by
+
+
+@triton.jit
+def normalised(a: Vector) -> Vector:
+    """To a few roundings. NaN if it is zero."""
+    return scale(a, tl.rsqrt(dot(a, a)))
 
 
 @triton.jit
@@ -177,11 +184,21 @@ def load_vector(source: Strided, env: tl.tensor, item: tl.tensor, first_axis: tl
 
 
 @triton.jit
+def load_quaternion(source: Strided, env: tl.tensor, item: tl.tensor, first_axis: tl.constexpr) -> Quaternion:
+    w = tl.load(address(source, env, item) + first_axis * tl.cast(source[3], tl.int64))
+    return w, load_vector(source, env, item, first_axis + 1)
+
+
+@triton.jit
 def load_pose(pos: Strided, quat: Strided, env: tl.tensor, item: tl.tensor) -> tuple[Matrix, Vector, tl.tensor]:
+    return pose_of(load_vector(pos, env, item, 0), load_quaternion(quat, env, item, 0))
+
+
+@triton.jit
+def pose_of(position: Vector, quaternion: Quaternion) -> tuple[Matrix, Vector, tl.tensor]:
     """A rotation, a position, and whether they are good numbers."""
-    position = load_vector(pos, env, item, 0)
-    w = tl.load(address(quat, env, item))
-    x, y, z = load_vector(quat, env, item, 1)
+    w = quaternion[0]
+    x, y, z = quaternion[1]
     square = w * w + x * x + y * y + z * z
     sx, sy, sz = scale((x, y, z), 2.0 / square)
     rows = (
