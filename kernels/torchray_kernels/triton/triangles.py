@@ -108,10 +108,11 @@ def meet_blocks(
     cull: tl.constexpr,
 ) -> Nearest:
     # Reading the rows in the ray's own order turns the axes for free.
-    rows = cycle((start, start + layout.WIDTH, start + 2 * layout.WIDTH), sight[0])
+    rows = cycle((0, 1, 2), sight[0])
     starts: Vector = ()
     for axis in tl.static_range(3):
-        starts = starts + ((lines + tl.multiple_of(rows[axis], layout.WIDTH))[:, None],)
+        # The product shows the compiler that a row is aligned. Triton 3.8 loses a `tl.multiple_of` here.
+        starts = starts + ((lines + (start + layout.WIDTH * rows[axis]))[:, None],)
     origin, shear = columns(sight[1]), columns(sight[2])
     least, least_slot = tl.full(near.shape, layout.HUGE, tl.float32), tl.zeros(near.shape, tl.int32)
     part = tl.full((), 0, tl.int32)
