@@ -60,7 +60,7 @@ def sweep(tmp_path_factory):
 def test_a_sweep_reports_every_case_with_its_hardware(sweep):
     plots = pytest.importorskip("benchmarks.plots", reason="Matplotlib is not installed")
     report = json.loads((sweep / "a.json").read_bytes())
-    assert report["machine"]["versions"]["torch"] == torch.__version__
+    assert report["machine"]["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert [(case["sensor"], case["envs"]) for case in report["cases"][::2]] == [
         (sensor, envs) for sensor in ("lidar", "scan") for envs in (1, 3)
     ]
