@@ -44,8 +44,12 @@ def launches():
     row = torch.zeros(1, 64)
     world = Rays(torch.zeros(2, 64, 3), torch.zeros(2, 64, 3), 0.0, 1.0)
     sensor = Rays(one, pattern, 0.0, 1.0, frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
+    scan = sensor._replace(origins=pattern, directions=one, heading=True, offset=row[:, :1])
     timed = sensor._replace(gain=row, active=torch.ones(2, dtype=torch.bool))
     everything = timed._replace(cull_backfaces=True, near=limits, far=limits, passed=limits, gain=limits, offset=limits)
+    camera = sensor._replace(mount=torch.zeros(2, 1, 10), lens=torch.zeros(2, 1, 6), depth=True)
+    key, frame = torch.zeros(2, 1, 2, dtype=torch.int32), torch.zeros(2, 1, 7)
+    randomised = camera._replace(key=key, point_frame=frame, gain=limits, offset=limits, active=timed.active)
 
     def launched(rays, poses=poses, wanted=hits[:2], order="sorted"):
         found = []
@@ -56,11 +60,14 @@ def launches():
     return dict(zip(("place", "keys", "order", "sensor"), launched(sensor._replace(gain=row)), strict=True)) | {
         "tiles": launched(sensor._replace(columns=8), order="auto")[1],
         "place variants": launched(sensor, Poses(variants=torch.zeros(2, 1, 32, dtype=torch.int32)))[0],
-        "scan": launched(
-            sensor._replace(origins=pattern, directions=one, heading=True, offset=row[:, :1]), order="given"
-        )[-1],
+        "scan": launched(scan, order="given")[-1],
+        "jittered scan": launched(scan._replace(key=key), wanted=hits[:3], order="given")[-1],
         "timed sensor": launched(timed)[-1],
         "limited sensor": launched(timed._replace(far=row))[-1],
+        "mounts": launched(camera)[-2],
+        "camera": launched(camera)[-1],
+        "randomised camera": launched(randomised, wanted=hits[:3])[-1],
+        "randomised camera, all": launched(randomised, wanted=hits)[-1],
         "rays": launched(world)[-1],
         "all": launched(everything, wanted=hits)[-1],
     }

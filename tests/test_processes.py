@@ -67,13 +67,17 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
 
 def test_triton_compiles_for_ampere_and_hopper_without_spills():
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    chosen = {"80": ["place variants", "scan"], "90": ["place", "tiles", "keys", "order", "sensor", "all"]}
+    registers = {"scan": 80, "sensor": 64, "randomised camera": 80, "all": 88}
+    chosen = {
+        "80": ["place variants", "scan"],
+        "90": ["place", "mounts", "tiles", "keys", "order", "sensor", "randomised camera", "all"],
+    }
     for capability, names in chosen.items():
         kernels = json.loads(python("-m", "tests.compile_triton", capability, "--only", *names).stdout)
         for name, usage in zip(names, kernels.values(), strict=True):
             assert (usage["stack"], usage["local"]) == (0, 0), name
-            if name in ("scan", "sensor", "all"):
-                assert usage["reg"] <= {"scan": 80, "sensor": 64, "all": 88}[name], name
+            if name in registers:
+                assert usage["reg"] <= registers[name], name
                 # More would mean that a lane's words are spread over other lanes.
                 assert (usage["shared"], usage["shuffles"]) == (0, 1), name
                 assert usage["wide_loads"] >= 25, name

@@ -135,10 +135,9 @@ def cast(
         near, far = tl.zeros((BLOCK,), tl.float32) + min_distance, best[0]
         if lens is not None:
             # A ray that does not go forward has no depth, and so no range.
-            bounding = tl.where(depth_limits != 0, tl.minimum(cosine, 1.0), 1.0)
-            stretch = tl.where(bounding == 1.0, 1.0, inverse(bounding))
+            stretch = tl.where((depth_limits != 0) & (cosine < 1.0), inverse(cosine), 1.0)
             near, far = near * stretch, tl.minimum(far, max_distance * stretch)
-            good &= bounding > 0
+            good &= (depth_limits == 0) | (cosine > 0)
         if nears is not None:
             own_near = tl.load(address(nears, env, index))
             near = tl.where(own_near <= layout.HUGE, tl.maximum(near, own_near), layout.HUGE)

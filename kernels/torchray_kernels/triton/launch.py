@@ -60,7 +60,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
         order,
         *map(_strided, (*inputs, rays.gain, rays.offset, rays.active, rays.lens)),
         None if hits.point is None else _strided(rays.point_frame),
-        None if rays.key is None else (_strided(rays.key), float(rays.origin_jitter), float(rays.direction_jitter)),
+        _strided(rays.key, float(rays.origin_jitter), float(rays.direction_jitter)),
         *hits,
         plan.counts,
     )
@@ -127,10 +127,10 @@ def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:
 
 
 def _registers(rays: Rays, named: bool) -> int:
-    """The fewest that spill nothing, in Triton 3.6 and 3.9. With 64, a multiprocessor holds all of its 32 programs."""
+    """The fewest that spill nothing, in Triton 3.6 and 3.8. With 64, a multiprocessor holds all of its 32 programs."""
     if named:
         return 88
-    if rays.heading or rays.near is not None or rays.far is not None:
+    if rays.heading or any(part is not None for part in (rays.near, rays.far, rays.lens, rays.key, rays.point_frame)):
         return 80
     return 64 if not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90 else 72
 
@@ -143,5 +143,5 @@ def _options(items: int, warps: int) -> dict[str, Any]:
     return {"LAYOUT": FINGERPRINT, "BLOCK": block, "num_warps": warps, "enable_fp_fusion": False}
 
 
-def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor, *tensor.stride())
+def _strided(tensor: Tensor | None, *after: float) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor, *tensor.stride(), *after)

@@ -32,7 +32,8 @@ Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, the geom passed
 # Distance, geom id, the geom's key, and a leaf's link with the slot in three more bits, or 0 on a primitive.
 # A lane with no ray to cast has a negative distance, and so enters no box.
 Best: TypeAlias = tl.tuple
-Jitter: TypeAlias = tl.tuple  # the keys, and the deviations of origins and of directions
+# The keys and their strides, then the deviations of origins and of directions. Triton 3.6 cannot nest the keys' tuple.
+Jitter: TypeAlias = tl.tuple
 NOTHING = tl.constexpr(2**31 - 1)
 
 
@@ -58,9 +59,8 @@ def load_given(origins: Strided, directions: Strided, env: tl.tensor, index: tl.
 def jittered(
     origin: Vector, direction: Vector, jitter: Jitter, env: tl.tensor, number: tl.tensor
 ) -> tuple[Vector, Vector]:
-    keys, origin_deviation, direction_deviation = jitter
-    key = address(keys, env, 0)
-    a, b = tl.load(key), tl.load(key + keys[3])
+    key, origin_deviation, direction_deviation = address(jitter, env, 0), jitter[4], jitter[5]
+    a, b = tl.load(key), tl.load(key + jitter[3])
     if origin_deviation != 0:
         origin = plus(origin, scale(gaussians(a, b, 6 * number), origin_deviation))
     if direction_deviation != 0:
