@@ -3,11 +3,11 @@
 from torchray import backends, contract, migrations, nn, patterns  # noqa: F401
 from torchray.errors import FrameError, PeerError, TorchrayError, UnsupportedError
 from torchray.pipeline.config import from_config
+from torchray.pipeline.pipeline import Pipeline
 from torchray.runtime.arena import Arena
 from torchray.runtime.channel import frame_channel
 from torchray.runtime.graphs import capture
 from torchray.runtime.hooks import Event, Hooks
-from torchray.pipeline.pipeline import Pipeline
 from torchray.runtime.recorder import Recorder
 from torchray.runtime.ring import FrameRing
 from torchray.scene import HeightField, Mesh, Scene

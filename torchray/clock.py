@@ -104,7 +104,10 @@ class Clock(DeviceModule):
         if (phases < 0).any() or (ticks >= self.per_period).any():
             raise TorchrayError(f"phase must be from 0 to below the period, {float(steps):g}; got {phase!r:.200}")
         self.phase = self.own(torch.tensor(np.broadcast_to(ticks, envs)))
-        self.pending, self.taken = self.hold("pending", [envs], torch.bool, True), self.hold("taken", [envs], torch.bool)
+        self.pending, self.taken = (
+            self.hold("pending", [envs], torch.bool, True),
+            self.hold("taken", [envs], torch.bool),
+        )
         names = "frame", "step", "wait", "counter"
         self.frame, self.step, self.wait, self.counter = (self.hold(name, [envs], torch.int64) for name in names)
         self.key = self.hold("key", (envs, 2), torch.int32)

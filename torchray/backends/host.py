@@ -41,11 +41,15 @@ class HostBackend(Backend):
         """Fill `out` [envs, len(geoms), 3] with these geoms' sizes, in MuJoCo's terms."""
         raise NotImplementedError
 
-    def poses(self, *modules: Module) -> TensorDict:
+    def upload(self, *modules: Module) -> "_Upload":
+        """The buffers for the bodies that these modules read."""
         bodies = frozenset[int]().union(*map(self._bodies_read, modules)) if modules else self._moving
         if bodies not in self._uploads:
             self._uploads[bodies] = _Upload(self, sorted(bodies), len(self._sized))
-        upload = self._uploads[bodies]
+        return self._uploads[bodies]
+
+    def poses(self, *modules: Module) -> TensorDict:
+        upload = self.upload(*modules)
         poses, sizes = upload.begin()
         returned: list[object] = [self.read_poses(upload.bodies, poses)]
         if self._variables is not None:
@@ -56,7 +60,7 @@ class HostBackend(Backend):
         if self._variables is not None:
             self._variables.follow({"size": uploaded_sizes})
         pos, quat = uploaded.split([3, 4], -1)
-        leave_out(pos, self._moving - bodies)
+        leave_out(pos, upload.left_out)
         return self._state(pos, quat)
 
     def _bodies_read(self, module: Module) -> frozenset[int]:
@@ -76,6 +80,7 @@ class _Upload:
     def __init__(self, backend: Backend, bodies: list[int], geoms: int) -> None:
         scene, envs, device = backend.scene.description, backend.num_envs, backend.device
         self.bodies = np.array(bodies, int)
+        self.left_out = frozenset(np.flatnonzero(~scene.body_static).tolist()).difference(bodies)
         self._shapes = (envs, len(bodies), POSE), (envs, geoms, 3)
         self._lengths = [int(np.prod(shape)) for shape in self._shapes]
         rest = np.where(scene.body_static[:, None], np.c_[scene.body_pos, scene.body_quat], np.nan)

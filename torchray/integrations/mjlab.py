@@ -17,8 +17,8 @@ from torchray.contract.protocols import Key
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.integrations.served import Make, make_pipeline, output_key, read
-from torchray.rows import Rows
 from torchray.pipeline.pipeline import Pipeline
+from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.scene.selection import Names
 from torchray.sensors.raycast import RayCast

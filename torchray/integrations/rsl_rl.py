@@ -8,11 +8,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchray import checks
+from torchray.contract.protocols import Key
 from torchray.errors import TorchrayError
 from torchray.extras import optional
 from torchray.integrations.sources import Poses, Source, pose_reader, producers
 from torchray.pipeline.pipeline import Output, Pipeline, only_output
-from torchray.contract.protocols import Key
 
 if TYPE_CHECKING:
     from rsl_rl.env import VecEnv
@@ -93,8 +93,14 @@ class RayObservations(VecEnv):
             specs, envs, device = producer.specs, producer.num_envs, producer.device
             # New memory, because the runner stores an observation only after the next step.
             with torch.inference_mode(False):
-                readings = {key: torch.empty(envs, *specs[key].shape, dtype=torch.float32, device=device) for key in keys.values()}
-                groups = {name: readings[key] if name in self._shaped else readings[key].view(envs, -1) for name, key in keys.items()}
+                readings = {
+                    key: torch.empty(envs, *specs[key].shape, dtype=torch.float32, device=device)
+                    for key in keys.values()
+                }
+                groups = {
+                    name: readings[key] if name in self._shaped else readings[key].view(envs, -1)
+                    for name, key in keys.items()
+                }
             reset = torch.ones(envs, dtype=torch.bool, device=device) if restarting is None else restarting.to(device)
             producer(state.copy().update(dict.fromkeys(producer.keys_of("reset"), reset)), readings, lease=lease)
             self._latest.update(groups)

@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 
 from torchray.backends import Backend
 from torchray.errors import TorchrayError
-from torchray.runtime.arena import Arena
 from torchray.pipeline.pipeline import Output, Pipeline
+from torchray.runtime.arena import Arena
 from torchray.sensors.sensor import Sensor
 
 Source = Sensor | Pipeline | Output | Arena

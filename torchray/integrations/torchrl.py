@@ -7,13 +7,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchray.contract.protocols import Key
+from torchray.clock import TIME_KEYS
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.integrations.sources import Poses, Source, pipelines_of, pose_reader, producers
-from torchray.clock import TIME_KEYS
-from torchray.runtime.arena import Arena
-from torchray.pipeline.pipeline import Pipeline
 from torchray.sensors.sensor import Sensor
 
 if TYPE_CHECKING:
@@ -102,7 +99,9 @@ class RayTransform(Transform):
         self._steps = self._steps + stepped.long()
         for producer, lease, specs in zip(self.producers, self._leases, self._specs, strict=True):
             time = zip(TIME_KEYS, (restarting, self._steps, restarting | stepped), strict=True)
-            state = poses.copy().update({key: x.to(producer.device) for name, x in time for key in producer.keys_of(name)})
+            state = poses.copy().update(
+                {key: x.to(producer.device) for name, x in time for key in producer.keys_of(name)}
+            )
             # New memory, because a rollout keeps every step's tensors.
             readings = {
                 key: torch.empty(self.num_envs, *shape, dtype=dtype, device=producer.device)

@@ -13,7 +13,9 @@ from torchray.reading import Description, Reading
 
 __all__ = [
     "BlindMargins",
+    "Branch",
     "Crop",
+    "Description",
     "Dropout",
     "EdgeHoles",
     "Flatten",
@@ -25,7 +27,11 @@ __all__ = [
     "Patches",
     "Quantize",
     "RangeNoise",
+    "Reading",
     "Resize",
+    "Stage",
+    "State",
     "StereoNoise",
-    "d435", "Branch", "Stage", "State", "Tick", "Description", "Reading",
+    "Tick",
+    "d435",
 ]

@@ -88,18 +88,26 @@ class Foreign(Stage):
 
     def _taken(self, reading: Reading) -> Reading:
         """A plain module is given the first output."""
-        return reading if self.is_stage or reading.description.outputs[0] == reading.description.quantity else reading.settle()
+        return (
+            reading
+            if self.is_stage or reading.description.outputs[0] == reading.description.quantity
+            else reading.settle()
+        )
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         reading = self._taken(reading)
         # Copies, since it may work in place, and another branch may read the same tensors.
-        given = reading.replace(value=reading.value.clone(), valid=reading.valid.clone() if self.is_stage else reading.valid)
+        given = reading.replace(
+            value=reading.value.clone(), valid=reading.valid.clone() if self.is_stage else reading.valid
+        )
         result = _call(self.module, given, tick)
         value, valid, has_mask = result.value, result.valid, result.valid is not given.valid
         if self.sources is not None:
             valid = valid if has_mask else self._moved(_spread(reading))
             if result.pixels is given.pixels:
-                result = result.replace(pixels={name: reading.each_axis(self._moved, x) for name, x in reading.pixels.items()})
+                result = result.replace(
+                    pixels={name: reading.each_axis(self._moved, x) for name, x in reading.pixels.items()}
+                )
         elif self.mixes and not has_mask:
             valid = _any_return(reading, value)
         if self.mixes:
@@ -135,7 +143,10 @@ def _call(module: Module, reading: Reading, tick: Tick) -> Reading:
         result = module.step(reading, tick)
         if not isinstance(result, Reading):
             raise TorchrayError(f"{name}.step must return a reading, such as reading.replace(value=...)")
-        if result.valid is not reading.valid and (result.valid.dtype, result.valid.shape) != (torch.bool, result.value.shape):
+        if result.valid is not reading.valid and (result.valid.dtype, result.valid.shape) != (
+            torch.bool,
+            result.value.shape,
+        ):
             raise TorchrayError(f"{name} must give a bool mask of its value's shape; got {list(result.valid.shape)}")
     else:
         result = reading.replace(value=module(reading.value))

@@ -114,7 +114,9 @@ class Patches(Noise):
         covered = (rows[..., None] & columns[..., None, :]).any(1)
         covered = covered.reshape(valid.shape[0], *[1] * (valid.dim() - 3), height, width)
         returns = self.returns(reading)
-        return reading.lose(covered & {"returns": returns, "misses": ~valid, "all": returns | ~valid}[self.on], self.fill)
+        return reading.lose(
+            covered & {"returns": returns, "misses": ~valid, "all": returns | ~valid}[self.on], self.fill
+        )
 
     def _stretches(self, sizes: tuple[int, int], length: int, tick: Tick) -> Tensor:
         """Masks [envs, count, length] of one run of pixels each."""

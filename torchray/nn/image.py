@@ -103,8 +103,12 @@ class GaussianBlur(Stage):
         return description
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
-        pixels = {name: reading.each_axis(self._blur, x) if name == "normal" else x for name, x in reading.pixels.items()}
-        return _unit_normals(reading.replace(value=self._blur(reading.value), valid=self._blur(reading.valid), pixels=pixels))
+        pixels = {
+            name: reading.each_axis(self._blur, x) if name == "normal" else x for name, x in reading.pixels.items()
+        }
+        return _unit_normals(
+            reading.replace(value=self._blur(reading.value), valid=self._blur(reading.valid), pixels=pixels)
+        )
 
     def _blur(self, x: Tensor) -> Tensor:
         """Sums of slices, unlike a convolution, stay float32 under autocast and TF32."""

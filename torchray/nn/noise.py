@@ -90,7 +90,9 @@ class Quantize(Noise):
         self.resolution = checks.positive("resolution", resolution)
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
-        return reading.replace(value=torch.where(reading.valid, _rounded(reading.value, self.resolution), reading.value))
+        return reading.replace(
+            value=torch.where(reading.valid, _rounded(reading.value, self.resolution), reading.value)
+        )
 
 
 class StereoNoise(Noise):

@@ -79,7 +79,11 @@ class Stage(Configured):
 
     def _start_alone(self, reading: Reading) -> Clock:
         self.bind(reading.description)
-        self._alone, self._frame, self._dtype = Clock(len(reading.value)), reading.description.shape, reading.value.dtype
+        self._alone, self._frame, self._dtype = (
+            Clock(len(reading.value)),
+            reading.description.shape,
+            reading.value.dtype,
+        )
         self.to(reading.value.device).allocate(len(reading.value), reading)
         return self._alone
 

@@ -4,4 +4,14 @@ from torchray.ops.arguments import OUTPUTS, Arguments, check_call, check_range, 
 from torchray.ops.kernels import KERNEL_DEVICES, KERNELS, kernel_for
 from torchray.ops.library import check_geometry
 
-__all__ = ["KERNELS", "KERNEL_DEVICES", "OUTPUTS", "check_call", "check_geometry", "check_range", "kernel_for", "Arguments", "result_kind"]
+__all__ = [
+    "KERNELS",
+    "KERNEL_DEVICES",
+    "OUTPUTS",
+    "Arguments",
+    "check_call",
+    "check_geometry",
+    "check_range",
+    "kernel_for",
+    "result_kind",
+]

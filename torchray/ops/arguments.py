@@ -95,7 +95,9 @@ def schema(names: Sequence[str]) -> str:
     hints, defaults = get_type_hints(Arguments), Arguments._field_defaults
     types = {kind: kind.__name__ for kind in (Tensor, float, int, bool, str)}
     spelt: dict[Any, str] = types | {kind | None: f"{name}?" for kind, name in types.items()}
-    return ", ".join(f"{spelt[hints[name]]} {name}" + (f"={defaults[name]!r}" if name in defaults else "") for name in names)
+    return ", ".join(
+        f"{spelt[hints[name]]} {name}" + (f"={defaults[name]!r}" if name in defaults else "") for name in names
+    )
 
 
 class Form:

@@ -62,7 +62,11 @@ class Beams:
                 table = first if (table == first).all() and other.shape[axis] == self.shape[axis] else table
             tables[name] = table
         by_column = (self.firing == np.arange(self.shape[2])).all()
-        return tables | ({} if self.origins is None else {"origins": self.origins}) | ({} if by_column else {"firing": self.firing})
+        return (
+            tables
+            | ({} if self.origins is None else {"origins": self.origins})
+            | ({} if by_column else {"firing": self.firing})
+        )
 
     @property
     def directions(self) -> Array:

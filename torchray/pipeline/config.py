@@ -26,7 +26,10 @@ VERSION = 1
 # What a config may call that is no module. Those that read files are left out.
 _MAKERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(patterns, name) for name in patterns.__all__ if not name.startswith("read_")},
-    **{f"Pinhole.{name}": getattr(Pinhole, name) for name in ("from_fov", "from_aperture", "from_matrix", "from_camera")},
+    **{
+        f"Pinhole.{name}": getattr(Pinhole, name)
+        for name in ("from_fov", "from_aperture", "from_matrix", "from_camera")
+    },
     **{f"Mount.{name}": getattr(Mount, name) for name in ("from_site", "from_camera")},
     "Pinhole": Pinhole,
     "Randomization": Randomization,
@@ -89,7 +92,9 @@ def _written(value: Any, what: str) -> Any:
         return _object(torch.nn.Sequential, {"args": list(value)})
     if isinstance(value, Module):
         return _object(type(value), _settings_of(value))
-    raise UnsupportedError(f"{what} is a {type(value).__name__}, which a config cannot hold; use numbers, text and lists")
+    raise UnsupportedError(
+        f"{what} is a {type(value).__name__}, which a config cannot hold; use numbers, text and lists"
+    )
 
 
 def _settings_of(module: Module) -> dict[str, Any]:

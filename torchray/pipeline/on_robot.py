@@ -33,7 +33,9 @@ class _Memory(Ledger):
         super().__init__()
         sizes = [tensor.numel() for tensor in held]
         self._held, columns = held, memory.split(sizes, 1) if held else ()
-        self._before = [part.reshape(len(part), *like.shape[1:]).to(like.dtype) for part, like in zip(columns, held, strict=True)]
+        self._before = [
+            part.reshape(len(part), *like.shape[1:]).to(like.dtype) for part, like in zip(columns, held, strict=True)
+        ]
         self.after = list(self._before)
 
     def _index(self, held: Tensor) -> int:
@@ -81,7 +83,9 @@ class OnRobot(Configured):
         super().__init__()
         self.to(most.device)
         self.shape, self.fill, self.holes, self.least, self.most = tuple(shape), fill, holes, least, most
-        self.description = Description(quantity, "m", tuple(axes), self.shape, fill, outputs=(quantity,), reach=float(most.max()), fill=fill)
+        self.description = Description(
+            quantity, "m", tuple(axes), self.shape, fill, outputs=(quantity,), reach=float(most.max()), fill=fill
+        )
         blank = most.new_ones(1, *shape)
         self.flow = Flow(stages, Reading(blank, blank.bool(), self.description, {}, {}), 1, flat=flat)
         self._digits = 2 if self._held() else 1
@@ -90,8 +94,15 @@ class OnRobot(Configured):
         self._refuse_other_state()
 
     def _held(self) -> list[Tensor]:
-        stores = (getattr(part, name) for part in self.flow.modules() for name in getattr(part, "held", ()) if name.startswith("past_"))
-        states = (tensor for part in self.flow.modules() if isinstance(part, State) for tensor in (part.before, part.latest))
+        stores = (
+            getattr(part, name)
+            for part in self.flow.modules()
+            for name in getattr(part, "held", ())
+            if name.startswith("past_")
+        )
+        states = (
+            tensor for part in self.flow.modules() if isinstance(part, State) for tensor in (part.before, part.latest)
+        )
         return [*stores, *states]
 
     @torch.no_grad()
@@ -100,7 +111,11 @@ class OnRobot(Configured):
         twin = copy.deepcopy(self)
 
         def seen() -> dict[tuple[Module, str], Any]:
-            tensors = ((part, name, x) for part in twin.modules() for name, x in (tensors_of(part) | dict(part.named_buffers(recurse=False))).items())
+            tensors = (
+                (part, name, x)
+                for part in twin.modules()
+                for name, x in (tensors_of(part) | dict(part.named_buffers(recurse=False))).items()
+            )
             return {(part, name): (x, x.clone()) for part, name, x in tensors}
 
         before, (reading, memory) = seen(), twin.example_inputs()
@@ -126,7 +141,9 @@ class OnRobot(Configured):
                 )
         valid = (reading >= self.least) & (reading <= self.most)
         hole = (reading == 0) | reading.isnan()
-        value = torch.where(valid, reading, self.fill if self.holes is None else torch.where(hole, self.holes, self.fill))
+        value = torch.where(
+            valid, reading, self.fill if self.holes is None else torch.where(hole, self.holes, self.fill)
+        )
         frame = memory[:, 0].long() + (LOW_DIGIT * memory[:, 1].long() if self._digits > 1 else 0)
         ledger, every = _Memory(self._held(), memory[:, self._digits :]), frame >= 0
         tick = Tick(frame == 0, every, every, frame, every, frame, Dice(ledger, frame, None), ledger)

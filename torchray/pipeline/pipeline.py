@@ -43,7 +43,9 @@ class Lane(Module):
             raise TorchrayError(f"the sensor has num_envs={sensor.num_envs}, and the pipeline {envs}; make them equal")
         sensor.world.check_envs(envs)
         self.sensor, timing = sensor.source(), sensor.settings
-        self.clock = Clock(envs, *([timing.get("period", 1), timing.get("phase", 0)] if sensor.clock else [])).to(sensor.device)
+        self.clock = Clock(envs, *([timing.get("period", 1), timing.get("phase", 0)] if sensor.clock else [])).to(
+            sensor.device
+        )
         sensor.followers.clocks.add(self.clock)
         stages = self._cast_only_the_crop(stages)
         every = [stage for _, own in leaves(stages) for stage in own]
@@ -81,7 +83,9 @@ class Pipeline(Producer):
         sensors = sensor if isinstance(sensor, tuple) else (sensor,)
         for one in sensors or [None]:
             if not isinstance(one, Sensor):
-                raise TorchrayError(f"a pipeline starts with a DepthCamera, Lidar or HeightScan; got {type(one).__name__}")
+                raise TorchrayError(
+                    f"a pipeline starts with a DepthCamera, Lidar or HeightScan; got {type(one).__name__}"
+                )
         if len(devices := {one.device for one in sensors}) > 1:
             raise TorchrayError(f"a pipeline's sensors must be on one device; got {sorted(map(str, devices))}")
         self.num_envs, self._sensors = limits.environments(num_envs), sensors
@@ -137,13 +141,19 @@ class Pipeline(Producer):
     def spec(self) -> dict[str, Any]:
         """What gives its outputs their meaning, as plain values. Noise, latency and randomisation are left out."""
         lanes = range(len(self.lanes))
-        outputs = {"/".join((f"sensor{i}",) * (len(lanes) > 1) + path) or "output": self._spec(i, path) for i in lanes for path, _ in leaves(self._stages)}
+        outputs = {
+            "/".join((f"sensor{i}",) * (len(lanes) > 1) + path) or "output": self._spec(i, path)
+            for i in lanes
+            for path, _ in leaves(self._stages)
+        }
         return specs.plain({"version": specs.VERSION, "parts": outputs})
 
     def spec_of(self, key: Key) -> dict[str, Any]:
         """Of the sensor and the branch that write this key."""
         index, path = self._writes[self.out_keys_source.index(key)]
-        return self._spec(index, path[:-1]) | ({} if path[-1] == self._sensors[index].outputs[0] else {"output": path[-1]})
+        return self._spec(index, path[:-1]) | (
+            {} if path[-1] == self._sensors[index].outputs[0] else {"output": path[-1]}
+        )
 
     def _spec(self, index: int, branch: Path) -> dict[str, Any]:
         lane = self.lanes[index]
@@ -169,7 +179,9 @@ class Pipeline(Producer):
         """
         branches, path = dict(leaves(self._stages)), () if branch is None else as_tuple(checked_key(branch))
         if path not in branches:
-            raise TorchrayError(f"branch must be one of {[checked_key(p) if p else None for p in branches]}; got {branch!r}")
+            raise TorchrayError(
+                f"branch must be one of {[checked_key(p) if p else None for p in branches]}; got {branch!r}"
+            )
         if sensor not in range(len(self.lanes)) and (sensor is not None or len(self.lanes) > 1):
             raise TorchrayError(f"sensor must be the number of one of the {len(self.lanes)} sensors; got {sensor!r}")
         return for_robot(self._sensors[sensor or 0], branches[path], holes).to(self.device)
@@ -194,7 +206,10 @@ class Pipeline(Producer):
         inputs = [self.inputs(state, index) for index in range(len(self.lanes))]
         for own, lane in zip(inputs, self.lanes, strict=True):
             lane.sensor.needs_state("keeping the frames of rows that are not due", "due" in own)
-        return [(own, lane.sensor.world.poses(own, state.batch_size[0])) for own, lane in zip(inputs, self.lanes, strict=True)]
+        return [
+            (own, lane.sensor.world.poses(own, state.batch_size[0]))
+            for own, lane in zip(inputs, self.lanes, strict=True)
+        ]
 
     def forward(
         self,

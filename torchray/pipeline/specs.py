@@ -56,7 +56,9 @@ def _differences(path: str, saved: Any, current: Any) -> Iterator[str]:
 def _overlap(*mounts: Any) -> bool:
     """Mounts that differ between environments are ranges, and evaluation may use other values within them."""
     try:
-        ends = np.array([(part["low"], part["high"]) if isinstance(part, Mapping) else (part, part) for part in mounts], float)
+        ends = np.array(
+            [(part["low"], part["high"]) if isinstance(part, Mapping) else (part, part) for part in mounts], float
+        )
     except (KeyError, ValueError, TypeError):
         return False
     return bool((ends[:, 0].max(0) <= ends[:, 1].min(0) + TOLERANCE).all())

@@ -119,7 +119,9 @@ class Arena(Producer):
             parts = {key: name for name, (of, key) in self._sensed.items() if of == index}
             targets = None if learned else {key: self[name] for key, name in parts.items()}
             outputs = pipeline(state.copy(), targets, lease=own, ledger=ledger)
-            made.update({name: outputs[key].reshape(self.num_envs, -1).float() for key, name in parts.items() if learned})
+            made.update(
+                {name: outputs[key].reshape(self.num_envs, -1).float() for key, name in parts.items() if learned}
+            )
         if learned:
             observation = torch.cat([made[name] if name in made else self.flat(name) for name in self._shapes], 1)
             ledger.put(self.tensor, observation)
@@ -130,7 +132,12 @@ class Arena(Producer):
         return state
 
     def _differentiated(self, state: TensorDictBase) -> bool:
-        mounts = (mount for pipeline in self.pipelines for lane in pipeline.lanes for mount in lane.sensor.rig.live_mounts or ())
+        mounts = (
+            mount
+            for pipeline in self.pipelines
+            for lane in pipeline.lanes
+            for mount in lane.sensor.rig.live_mounts or ()
+        )
         live = (tensor for mount in mounts for tensor in (mount.pos, mount.quat))
         return differentiated(*self.parameters(), *live, *(state.get(key, None) for key in self.in_keys))
 
@@ -146,5 +153,7 @@ class Arena(Producer):
     def spec(self) -> dict[str, Any]:
         """The layout as plain values: each part's name, shape, dtype and settings, in order."""
         settings = {name: self.pipelines[index].spec_of(key) for name, (index, key) in self._sensed.items()}
-        parts = {name: settings.get(name, {}) | {"shape": shape, "dtype": "float32"} for name, shape in self._shapes.items()}
+        parts = {
+            name: settings.get(name, {}) | {"shape": shape, "dtype": "float32"} for name, shape in self._shapes.items()
+        }
         return specs.plain({"version": specs.VERSION, "order": list(parts), "parts": parts})

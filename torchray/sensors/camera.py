@@ -59,7 +59,10 @@ class DepthCamera(Sensor):
         self.casts_points = frame == "world" or not (self.varies and self.distorts)
         self.origins = self.own(torch.zeros(1, 1, 3, dtype=torch.float32))
         self.plain_lens = self.own(torch.tensor([[[1, 0, 0, 1, 0, 0]]], dtype=torch.float32))
-        measures = (*(name for name in self.outputs if name in ("depth", "range")), "depth" if self.has_depth else "range")
+        measures = (
+            *(name for name in self.outputs if name in ("depth", "range")),
+            "depth" if self.has_depth else "range",
+        )
         self._finish(measures[0], IMAGE, (1, lens.height, lens.width), frame)
 
     def _set_pixels(self, pixels: Tensor) -> None:
@@ -91,10 +94,13 @@ class DepthCamera(Sensor):
             if self.distorts:
                 directions = self.lens.unproject((self.pixels - errors[..., 1:]) * zoom)
             else:
-                bend = torch.cat([zoom, errors[..., 1:2] * zoom / self.lens.fx, errors[..., 2:] * zoom / self.lens.fy], -1)
+                bend = torch.cat(
+                    [zoom, errors[..., 1:2] * zoom / self.lens.fx, errors[..., 2:] * zoom / self.lens.fy], -1
+                )
         if self.nominal_axis and placed.turn is not None:
             axis = rotations.rotate(rotations.conjugate(placed.turn), axis)
-        is_depth, optics = self.description.quantity == "depth", dict[str, Any]()
+        is_depth = self.description.quantity == "depth"
+        optics: dict[str, Any] = {}
         if varies or turns or self.limit == "depth":
             lens = torch.cat(torch.broadcast_tensors(bend, axis), -1)
             optics = {"lens": lens, "depth": is_depth, "depth_limits": self.limit == "depth"}

@@ -41,17 +41,34 @@ def warn_if_enclosed(sensor: Any) -> None:
         return
     records = sensor.world.geometry[0].cpu().view(torch.float32)
     for body, place in zip(sensor.rig.ids, sensor.rig.nominal()[0, :, :3].detach().cpu(), strict=True):
-        pos, quat = (torch.tensor(part, dtype=torch.float32, device="cpu") for part in (description.body_pos, description.body_quat))
+        pos, quat = (
+            torch.tensor(part, dtype=torch.float32, device="cpu")
+            for part in (description.body_pos, description.body_quat)
+        )
         pos[~description.body_static], quat[~description.body_static] = 0, quat.new_tensor([1, 0, 0, 0])
         # A static body's geoms are kept in the world. A scan's rays start above its mount.
         start = pos[body] + rotations.rotate(quat[body], place) + place.new_tensor([0, 0, getattr(sensor, "lift", 0)])
         for geom in np.flatnonzero(scene.selection & (description.body == body) & (body != 0)).tolist():
             record = records[geom]
-            local = (start - record[layout.GEOM_POSITION :][:3]) @ record[:9].view(3, 3) - record[layout.GEOM_CENTRE :][:3]
-            if not (local.abs() < record[layout.GEOM_HALF :][:3]).all() or scene.variables and geom in scene.variables.ids:
+            local = (start - record[layout.GEOM_POSITION :][:3]) @ record[:9].view(3, 3) - record[layout.GEOM_CENTRE :][
+                :3
+            ]
+            if (
+                not (local.abs() < record[layout.GEOM_HALF :][:3]).all()
+                or scene.variables
+                and geom in scene.variables.ids
+            ):
                 continue
             alone = Scene(scene.encoding, np.arange(len(scene.kind)) == geom).geometry()
-            query = *alone, pos[None], quat[None], start[None, None], all_round(), sensor.min_distance, layout.MAX_LENGTH
+            query = (
+                *alone,
+                pos[None],
+                quat[None],
+                start[None, None],
+                all_round(),
+                sensor.min_distance,
+                layout.MAX_LENGTH,
+            )
             (hit,) = torch.ops.torchray.cast(*query, "hit", kernel_name="reference")
             if hit.float().mean() >= ENCLOSED:
                 text = f"The sensor sits inside {geom_label(scene, geom)}, and will see little else. {MOVE_IT}"

@@ -39,7 +39,9 @@ def _row_length(points: Array) -> int:
 def _height_of(scene: Scene) -> float:
     """From the lowest of its static geoms to the highest, or across its largest moving one."""
     records = scene.geometry().geoms.view(torch.float32).numpy()[scene.selection].astype(float)
-    up, half, centre = (records[:, at : at + 3] for at in (layout.GEOM_ROTATION + 6, layout.GEOM_HALF, layout.GEOM_CENTRE))
+    up, half, centre = (
+        records[:, at : at + 3] for at in (layout.GEOM_ROTATION + 6, layout.GEOM_HALF, layout.GEOM_CENTRE)
+    )
     half = half * (np.array(scene.kind)[scene.selection] != "plane")[:, None]
     middle, reach = records[:, layout.GEOM_POSITION + 2] + (up * centre).sum(1), (np.abs(up) * half).sum(1)
     static = scene.static.numpy()[scene.selection]
@@ -133,7 +135,11 @@ class HeightScan(Sensor):
     def _one_by_one(self, rays: Rays) -> Rays:
         """In the world, for what the op's frames cannot say."""
         pos, quat = (part[:, :, None] for part in in_torch.frames(rays))
-        turns = {"full": quat, "heading": rotations.heading(quat), "world": rotations.multiply(rotations.conjugate(quat), quat)}
+        turns = {
+            "full": quat,
+            "heading": rotations.heading(quat),
+            "world": rotations.multiply(rotations.conjugate(quat), quat),
+        }
         turn, (origins, directions) = turns[self.alignment], in_torch.in_frames(rays._replace(origins=self.points))
         axis = rotations.rotate(turn, self.down) if self.tilt_rays else self.down
         directions = normalize(rotations.rotate(turn, directions) if self.tilt_rays else directions, dim=-1)
@@ -145,4 +151,6 @@ class HeightScan(Sensor):
         far, gain, offset = (part.flatten(1) for part in (far, gain, offset))
         origins, directions = origins.flatten(1, 2), directions.expand_as(origins).flatten(1, 2)
         limits = self.min_distance, layout.MAX_LENGTH, self.cull_backfaces
-        return Rays(origins, directions, *limits, far=far, columns=self.columns, gain=gain, offset=offset, fill=self.fill)
+        return Rays(
+            origins, directions, *limits, far=far, columns=self.columns, gain=gain, offset=offset, fill=self.fill
+        )

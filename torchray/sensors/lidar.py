@@ -67,10 +67,14 @@ class Lidar(Sensor):
             self.first_scan = self.hold("first_scan", [self.num_envs], torch.int64)
         if self.sweep and self.num_envs is not None:
             # The sensor's pose at the frame before this one, and at this one.
-            self.sweep_start, self.sweep_end = (self.hold(name, (self.num_envs, 1, 7)) for name in ("sweep_start", "sweep_end"))
+            self.sweep_start, self.sweep_end = (
+                self.hold(name, (self.num_envs, 1, 7)) for name in ("sweep_start", "sweep_end")
+            )
             moments, firing = np.unique(beams.firing, return_inverse=True)
             self.firing = self.own(torch.from_numpy(firing.ravel()))
-            self.moments = self.own(torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None])
+            self.moments = self.own(
+                torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None]
+            )
         self.casts_points = frame == "world" or not self.sweep
         self._finish("range", ("ring", "column"), beams.shape[1:], frame, sectors=counts)
 
@@ -93,11 +97,15 @@ class Lidar(Sensor):
         """In the world, each from the pose at its own moment."""
         ledger = tick.ledger
         now = ledger.update(self.sweep_end, tick.due, torch.cat(in_torch.frames(rays), -1))
-        start = ledger.update(self.sweep_start, tick.advance, torch.where(tick.reset[:, None, None], now, self.sweep_end))
+        start = ledger.update(
+            self.sweep_start, tick.advance, torch.where(tick.reset[:, None, None], now, self.sweep_end)
+        )
         pos = (start[..., :3] + self.moments * (now - start)[..., :3]).index_select(1, self.firing)
         quat = rotations.slerp(start[..., 3:], now[..., 3:], self.moments).index_select(1, self.firing)
         origins, directions = (rotations.rotate(quat, part[:, 0]) for part in in_torch.in_frames(rays))
-        return rays._replace(origins=pos + origins, directions=directions, frame_pos=None, frame_quat=None, mount=None, key=None)
+        return rays._replace(
+            origins=pos + origins, directions=directions, frame_pos=None, frame_quat=None, mount=None, key=None
+        )
 
 
 def _sector_of(beams: Beams, bands: int, slices: int) -> Array:

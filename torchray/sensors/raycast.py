@@ -43,7 +43,10 @@ class RayCast(KeyedModule):
         super().__init__()
         self.min_distance, self.max_distance = checked_range(min_distance, max_distance)
         self.world, self.cull_backfaces = world_of(scene, kernel, allow_approximate), bool(cull_backfaces)
-        self.outputs, reads = checks.choices("outputs", outputs, ops.OUTPUTS), RAY_KEYS + POSE_KEYS * self.world.needs_poses
+        self.outputs, reads = (
+            checks.choices("outputs", outputs, ops.OUTPUTS),
+            RAY_KEYS + POSE_KEYS * self.world.needs_poses,
+        )
         where = renamed((*reads, *self.outputs), keys)
         self.declare([{name: where[name] for name in reads}], {name: where[name] for name in self.outputs})
         self.world.require("per_env_rays", *self.outputs)

@@ -49,15 +49,21 @@ class Rig(DeviceModule):
             warnings.warn(f"the sensor is on a static body, and ignores poses. {description.note}", stacklevel=6)
         self.bodies, self.is_static = self.own(torch.from_numpy(bodies)), self.own(torch.tensor(self.static)[:, None])
         self.rest_pos, self.rest_quat = (
-            self.own(torch.from_numpy(part[None, bodies]).float()) for part in (description.body_pos, description.body_quat)
+            self.own(torch.from_numpy(part[None, bodies]).float())
+            for part in (description.body_pos, description.body_quat)
         )
-        bases = [(*place.pos, *place.quat, *CONVENTIONS[mount.convention]) for place, mount in zip(attachments, mounts, strict=True)]
+        bases = [
+            (*place.pos, *place.quat, *CONVENTIONS[mount.convention])
+            for place, mount in zip(attachments, mounts, strict=True)
+        ]
         self.bases = self.own(torch.tensor(bases, dtype=torch.float32))
         self.live_mounts = torch.nn.ModuleList(mounts) if any(mount.live for mount in mounts) else None
         if self.live_mounts is None:
             self.fixed = self.own(torch.nn.functional.pad(self._compose((m.pos, m.quat) for m in mounts), (0, 3)))
         # Rows: the errors of position, angle and drift.
-        bounds = np.stack([np.broadcast_to(x, 3) for x in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)])
+        bounds = np.stack(
+            [np.broadcast_to(x, 3) for x in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)]
+        )
         self.randomized = bool(bounds.any())
         if self.randomized and envs is not None:
             self.bounds = self.own(torch.from_numpy(bounds).float())
@@ -90,7 +96,11 @@ class Rig(DeviceModule):
             for mount in mounts
         )
         rows = self._compose(poses).detach()
-        return rows[0].tolist() if (rows == rows[0]).all() else {"low": rows.amin(0).tolist(), "high": rows.amax(0).tolist()}
+        return (
+            rows[0].tolist()
+            if (rows == rows[0]).all()
+            else {"low": rows.amin(0).tolist(), "high": rows.amax(0).tolist()}
+        )
 
     def place(self, poses: Poses, envs: int, tick: Tick | None, last: Tensor | None = None) -> Placement:
         """With `last` [envs, mounts, 14], rows that are not due stay where they were at their last frame."""

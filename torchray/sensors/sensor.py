@@ -155,7 +155,9 @@ class Sensor(KeyedModule):
     def _finish(self, quantity: str, axes: tuple[str, ...], shape: tuple[int, ...], frame: str, **more: Any) -> None:
         """The last step of construction."""
         frame = checks.choice("frame", frame, FRAMES)
-        described = Description(quantity, "m", axes, shape, self.fill, frame, self.outputs, self.max_distance, self.fill)
+        described = Description(
+            quantity, "m", axes, shape, self.fill, frame, self.outputs, self.max_distance, self.fill
+        )
         self.description = described.replace(**more)
         self.prepare(spoilt=False, posed=False)
         self.flow: Flow | None = Flow([], self.blank(), self.num_envs or 0, flat=self.flat)
@@ -184,7 +186,11 @@ class Sensor(KeyedModule):
     def source(self) -> Self:
         """A copy for a pipeline, which has the clock and the stages. Mounts that are tensors stay shared."""
         shared = [*(self.rig.live_mounts or ()), self._given]
-        memo = {id(part): part for part in shared} | {id(self.clock): None, id(self.flow): None, id(self.followers): None}
+        memo = {id(part): part for part in shared} | {
+            id(self.clock): None,
+            id(self.flow): None,
+            id(self.followers): None,
+        }
         return copy.deepcopy(self, memo)
 
     def renames(self) -> dict[str, Key]:
@@ -241,7 +247,9 @@ class Sensor(KeyedModule):
         limits = self.min_distance, self.max_distance, self.cull_backfaces
         jitter = {"origin_jitter": errors.origin_jitter, "direction_jitter": math.radians(errors.direction_jitter_deg)}
         frames = placed.body_pos, placed.body_quat
-        return Rays(self.origins, directions, *limits, *frames, fill=self.fill, mount=placed.mount, key=key, **jitter, **more)
+        return Rays(
+            self.origins, directions, *limits, *frames, fill=self.fill, mount=placed.mount, key=key, **jitter, **more
+        )
 
     def read(self, poses: Poses, envs: int, tick: Tick | None) -> Reading:
         own = None if self.num_envs is None else tick
@@ -281,7 +289,9 @@ class Sensor(KeyedModule):
         if "point" in self.outputs and not self._points_in_op:
             pixels["origin"], pixels["step"] = self._lines(placed, aim)
         pixels.update(aim.pixels)
-        shaped = {name: x.expand(envs, value.shape[1], *x.shape[2:]).unflatten(1, self.shape) for name, x in pixels.items()}
+        shaped = {
+            name: x.expand(envs, value.shape[1], *x.shape[2:]).unflatten(1, self.shape) for name, x in pixels.items()
+        }
         frame = {}
         if self._posed:
             pose = placed.believed().expand(envs, -1, -1)

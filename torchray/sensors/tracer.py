@@ -50,7 +50,9 @@ class Tracer(Configured):
         self.body_quat = self.hold("body_quat", (num_envs, self.world.num_bodies, 4))
         for name in self.outputs:
             shape, dtype = ops.result_kind(name, num_envs, num_rays)
-            self.hold(name, shape, dtype, self.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0)
+            self.hold(
+                name, shape, dtype, self.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0
+            )
 
     @property
     def capabilities(self) -> Capabilities:
@@ -69,7 +71,11 @@ class Tracer(Configured):
         chosen, results = self._resolve(rows), {name: getattr(self, name) for name in self.outputs}
         shape = self.num_rays, 3
         rays = Rays(
-            self._fitted("origins", origins, chosen, shape), self._fitted("directions", directions, chosen, shape), self.min_distance, self.max_distance, self.cull_backfaces
+            self._fitted("origins", origins, chosen, shape),
+            self._fitted("directions", directions, chosen, shape),
+            self.min_distance,
+            self.max_distance,
+            self.cull_backfaces,
         )
         poses = Poses(self.body_pos, self.body_quat, self.world.variants)
         if chosen.dtype == torch.bool:

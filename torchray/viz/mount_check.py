@@ -9,11 +9,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchray import checks
+from torchray.errors import MountWarning as MountWarning
 from torchray.pipeline.pipeline import Pipeline
+from torchray.sensors.enclosure import ENCLOSED, MOVE_IT, all_round, geom_label
 from torchray.sensors.sensor import Sensor
 from torchray.viz.probe import Hits, Probe, probes
-from torchray.errors import MountWarning as MountWarning
-from torchray.sensors.enclosure import ENCLOSED, MOVE_IT, all_round, geom_label
 
 NEAR, MOST = 0.05, 0.5
 # How many of the nearest geoms, and of the most hit, are tried for enclosing the sensor.

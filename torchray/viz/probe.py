@@ -11,16 +11,16 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchray import checks
+from torchray.clock import Clock
 from torchray.errors import TorchrayError
+from torchray.ledger import Ledger
+from torchray.ops import rays as in_torch
 from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.sensors.sensor import Sensor
+from torchray.world.world import POSE_KEYS
 from torchray_kernels import layout
 from torchray_kernels.query import Poses, Rays
-from torchray.clock import Clock
-from torchray.ledger import Ledger
-from torchray.ops import rays as in_torch
-from torchray.world.world import POSE_KEYS
 
 # Enough to judge and to draw by, whatever the size of the batch.
 MAX_RAYS = 2**19
@@ -158,7 +158,9 @@ def _probe(sensor: Sensor, poses: Poses, envs: int, rows: slice) -> Probe:
         min_distance=sensor.min_distance,
         blind_distance=sensor.blind_distance,
         far=far - sensor.headroom,
-        hits=world.cast(scene, origins, directions, min_distance=sensor.min_distance, cull_backfaces=sensor.cull_backfaces),
+        hits=world.cast(
+            scene, origins, directions, min_distance=sensor.min_distance, cull_backfaces=sensor.cull_backfaces
+        ),
         measure=sensor.description.quantity,
         reading=in_rows(reading.value).cpu(),
         valid=in_rows(reading.valid).cpu(),

@@ -14,16 +14,15 @@ from torch import Tensor
 from torchray import nn, patterns
 from torchray.commands.bench.world import StoredPoses, World
 from torchray.errors import UnsupportedError
+from torchray.ledger import Ledger
+from torchray.ops import rays as in_torch
+from torchray.pipeline.pipeline import Pipeline
+from torchray.reading import Reading
 from torchray.runtime.arena import Arena
 from torchray.runtime.graphs import capture
-from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
 from torchray.scene.selection import with_descendants
 from torchray.sensors.camera import DepthCamera
-from torchray.world.world import Held, World as SceneOnDevice, kept, world_of
-from torchray.ledger import Ledger
-from torchray.reading import Reading
-from torchray.ops import rays as in_torch
 from torchray.sensors.height_scan import HeightScan
 from torchray.sensors.keyed import Tensors
 from torchray.sensors.lens import Pinhole
@@ -31,6 +30,8 @@ from torchray.sensors.lidar import Lidar
 from torchray.sensors.mount import Mount
 from torchray.sensors.multihop import MultiHop
 from torchray.sensors.sensor import Sensor
+from torchray.world.world import Held, kept, world_of
+from torchray.world.world import World as SceneOnDevice
 from torchray_kernels.query import Poses, Rays
 
 MAST, PITCH = (0.1, 0.0, 0.3), math.radians(45)
