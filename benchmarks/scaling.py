@@ -97,7 +97,7 @@ def working_megabytes(args: argparse.Namespace) -> dict[str, float]:
     w = workloads.load("parkour_depth", 4096, args.seed, args.g1)
     camera, state = casters.sensor_of(w), casters.state_of(w).select("body_pos", "body_quat")
     camera(state[:1].clone())
-    found = {"trees": sum(tensor.nbytes for tensor in camera.caster.geometry) / 1e6}
+    found = {"trees": sum(tensor.nbytes for tensor in camera.world.geometry) / 1e6}
     makers = {"camera": lambda: camera, "pipeline": lambda: torchray.Pipeline(camera, *parkour_stages(), num_envs=4096)}
     for name, make in makers.items():
         ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse memory that counts as resident already

@@ -65,8 +65,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=3), world_size=2, rank=rank)
     results = {
         "plain": run(rank, envs=2 + rank),
-        "history exposed": run(rank, 2, lambda pipeline: [pipeline.stages[0].values]),
-        "geometry exposed": run(rank, 2, lambda pipeline: pipeline.sensor.caster.geometry),
+        "history exposed": run(rank, 2, lambda pipeline: [pipeline.lanes[0].flow.stages["stage1"].past_value]),
+        "geometry exposed": run(rank, 2, lambda pipeline: pipeline.sensor.world.geometry),
         "docs": run_the_docs(),
     }
     torch.save(results, folder / f"{rank}.pt")

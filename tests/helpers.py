@@ -6,7 +6,10 @@ import torch
 from tensordict import TensorDict
 
 import torchray
+from torchray.clock import Clock
+from torchray.ledger import Ledger
 from torchray.ops import OUTPUTS
+from torchray.reading import plain_reading
 
 X, DOWN, UP = (1, 0, 0), (0, 0, -1), (0, 0, 1)
 FLOOR = '<geom name="floor" type="plane" size="0 0 1"/>'
@@ -71,6 +74,13 @@ def cast(kernel, scene, origins, directions, state=None, *, max_distance=100.0, 
 def run(module, state):
     """The outputs alone, on the CPU; the state is left as it is."""
     return module(state.clone().to(module.device)).select(*module.out_keys).cpu()
+
+
+def stepped(stage, value, valid, miss=0.0):
+    """The whole reading that a stateless stage makes of one frame."""
+    reading = plain_reading(value)
+    reading = reading.replace(valid=valid, description=reading.description.replace(miss=miss))
+    return stage.step(reading, Clock(len(value))(len(value), {}, Ledger()))
 
 
 def moving(envs, spread=0.3):

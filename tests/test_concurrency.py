@@ -57,7 +57,7 @@ def test_threads_that_race_to_a_new_scene_share_one_build():
 
     with ThreadPoolExecutor(4) as pool:
         scans = list(pool.map(work, range(4)))
-    assert len({scan.caster.geometry[1].data_ptr() for scan in scans}) == 1
+    assert len({scan.world.geometry[1].data_ptr() for scan in scans}) == 1
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")

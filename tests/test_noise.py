@@ -5,9 +5,8 @@ import pytest
 import torch
 from scipy import ndimage, stats
 
-from tests.helpers import FLOOR, about, close, on_carrier, posed, run
+from tests.helpers import FLOOR, about, close, on_carrier, posed, run, stepped
 from torchray import DepthCamera, Mount, Pinhole, Pipeline, nn
-from torchray.nn.stage import Reading
 
 MISS = 9.0
 RANDOM = {
@@ -24,7 +23,7 @@ RANDOM = {
 
 def spoil(stage, value, valid=None):
     valid = torch.ones_like(value, dtype=torch.bool) if valid is None else valid
-    return stage._spoil(Reading(value.where(valid, MISS), valid, MISS))
+    return stepped(stage, value.where(valid, MISS), valid, MISS)
 
 
 def through_a_pipeline(stage, envs, device="cpu", **options):

@@ -39,7 +39,7 @@ def test_the_robot_sees_what_training_did_less_the_noise(name, deploy, tmp_path)
     # A real camera reports 0 where it sees nothing, and knows nothing of the simulated one's far limit.
     real = torchray.DepthCamera(
         SCENE,
-        torchray.Mount(1, pos=camera.rig.pos[0, 0].tolist(), quat=camera.rig.quat[0, 0].tolist()),
+        torchray.Mount(1, pos=camera.settings["mount"].pos.tolist(), quat=camera.settings["mount"].quat.tolist()),
         camera.lens,
         max_distance=20,
         fill=0,

@@ -204,7 +204,7 @@ def test_sensors_share_geometry_on_every_device(target):
     lens, mount = torchray.Pinhole.from_fov(width=2, height=2, horizontal_deg=90), torchray.Mount(1)
     one, many = (torchray.DepthCamera(scene.select(), mount, lens, max_distance=1, num_envs=n) for n in (1, 4096))
     narrower = torchray.RayCast(scene.select(exclude_geoms=[1]), max_distance=1)
-    first, *same, other = (module.to(target).caster.geometry for module in (one, many, copy.deepcopy(one), narrower))
+    first, *same, other = (module.to(target).world.geometry for module in (one, many, copy.deepcopy(one), narrower))
     assert all(tensor.device.type == target for tensor in first)
     assert all(a is b for geometry in same for a, b in zip(first, geometry, strict=True))
     assert other[0] is first[0]
@@ -213,7 +213,7 @@ def test_sensors_share_geometry_on_every_device(target):
 
 def test_a_device_copy_is_freed_with_its_last_sensor():
     scene = scene_of(FLOOR)
-    copy_on_device = weakref.ref(torchray.RayCast(scene, max_distance=1).to("meta").caster.geometry[0])
+    copy_on_device = weakref.ref(torchray.RayCast(scene, max_distance=1).to("meta").world.geometry[0])
     gc.collect()
     assert copy_on_device() is None
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 from scipy import ndimage
 
-from tests.helpers import close
+from tests.helpers import close, stepped
 from torchray import TorchrayError, nn
-from torchray.nn.stage import Reading
 
 
 def test_crop_then_resize():
@@ -37,11 +36,11 @@ def test_normalize_clamps_then_maps():
 def test_the_mask_follows_crops_and_resizes():
     valid = torch.ones(1, 1, 5, 6, dtype=torch.bool)
     valid[0, 0, 1, 3] = False
-    cropped = nn.Crop(top=1, left=2)._step(Reading(valid.float(), valid, 0.0), None)
+    cropped = stepped(nn.Crop(top=1, left=2), valid.float(), valid)
     assert (~cropped.valid).nonzero().tolist() == [[0, 0, 0, 1]]
     for size in ((2, 2), (4, 4), (7, 9)):
         for mode in ("bilinear", "nearest"):
-            resized = nn.Resize(*size, mode=mode)._step(cropped, None)
+            resized = stepped(nn.Resize(*size, mode=mode), cropped.value, cropped.valid)
             assert torch.equal(resized.valid, resized.value > 1 - 1e-5)
 
 

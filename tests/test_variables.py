@@ -117,7 +117,7 @@ def test_writing_reads_nothing_from_the_device():
     sensor = torchray.RayCast(scene, max_distance=20).to("meta")
     for rows in (torch.ones(ENVS, dtype=torch.bool, device="meta"), torch.arange(ENVS, device="meta")):
         scene.set_geom("crate", rows=rows, mesh=torch.zeros(ENVS, dtype=torch.int64, device="meta"), pos=(1, 2, 3))
-    assert sensor.caster.variants.device.type == "meta"
+    assert sensor.world.variants.device.type == "meta"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from torchray.errors import TorchrayError
 from torchray.ledger import Dice, Ledger, commit
 from torchray.module import DeviceModule, by_row
 from torchray.rows import Rows, row_mask
-from torchray_kernels import hashing
 
 TIME_KEYS = ("reset", "step", "due")
 # A period is a fraction of steps with at most this denominator, so that time is counted exactly and never slips.
@@ -56,7 +55,7 @@ class Tick(NamedTuple):
         return (self.dice.bits(shape) >> 8).float() * 2.0**-24 + 0.5
 
     def normal(self, *shape: int) -> Tensor:
-        return hashing.normal(self.dice.bits(shape))
+        return self.dice.normal(shape)
 
     def chance(self, probability: float, *shape: int) -> Tensor:
         """bool [envs, *shape], each true with this probability."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torchray.module import by_row, empty
+from torchray.module import BLOCK, by_row, empty
 from torchray_kernels import hashing
 
 _library = torch.library.Library("torchray", "FRAGMENT")
@@ -33,6 +33,10 @@ def _copy_all(targets: list[Tensor], values: list[Tensor], after: list[Tensor]) 
 
 
 def _put_rows(store: Tensor, slots: Tensor, values: Tensor) -> None:
+    store, values = (part.reshape(len(part), math.prod(part.shape[1:])) for part in (store, values.contiguous()))
+    # It copies element by element, so the wider the faster.
+    if store.is_cpu and store.shape[1] * store.itemsize % 8 == values.storage_offset() * values.itemsize % 8 == 0:
+        store, values = store.view(torch.int64), values.view(torch.int64)
     store.index_copy_(0, slots, values)
 
 
@@ -47,6 +51,16 @@ def _take_rows(store: Tensor, slots: Tensor) -> Tensor:
     taken = empty((*slots.shape, *store.shape[1:]), store.dtype, store.device)
     _take_rows_into(taken, store, slots)
     return taken
+
+
+def _gaussian(key: Tensor, first: int, count: int) -> Tensor:
+    elements, rows = hashing.scattered(first, count, key.device), max(BLOCK // max(count, 1), 1)
+    if not key.is_cpu or len(key) < 2 * rows:
+        return hashing.normal(hashing.bits(key, elements))
+    drawn = empty((len(key), count), torch.float32, key.device)
+    for block, keys in zip(drawn.split(rows), key.split(rows), strict=True):
+        block.copy_(hashing.normal(hashing.bits(keys, elements)))
+    return drawn
 
 
 commit = _define("_commit(Tensor(a!)[] targets, Tensor[] values, Tensor[] after) -> ()", _copy_all, _nothing)
@@ -75,6 +89,27 @@ scattered = _define(
     lambda key, first, count: hashing.scattered(first, count, key.device),
     lambda key, first, count: key.new_empty(count),
 )
+
+# Inductor has no vector code for erfinv, and torch has.
+gaussian = _define(
+    "_gaussian(Tensor key, int first, SymInt count) -> Tensor",
+    _gaussian,
+    lambda key, first, count: key.new_empty(len(key), count, dtype=torch.float32),
+)
+_as_mask = _define(
+    "_as_mask(Tensor bytes) -> Tensor",
+    lambda flags: flags.view(torch.bool).clone(memory_format=torch.contiguous_format),
+    lambda flags: flags.new_empty(flags.shape, dtype=torch.bool),
+)
+
+
+def compiles_for_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
+def stored_mask(mask: Tensor) -> Tensor:
+    """The same mask. On the CPU, Inductor takes sixty times as long to store bools as to store bytes."""
+    return _as_mask(torch.where(mask, 1.0, 0.0).to(torch.uint8)) if compiles_for_cpu(mask) else mask
 
 
 class Ledger:
@@ -133,11 +168,18 @@ class Dice:
             self.key = self._ledger.draw(self._held, self._due)
         return self.key
 
+    def _next(self, shape: Sequence[int]) -> tuple[Tensor, int, int]:
+        self.used += math.prod(shape)
+        return self.drawn(), self.used - math.prod(shape), math.prod(shape)
+
     def bits(self, shape: Sequence[int]) -> Tensor:
         """int32 [envs, *shape]."""
-        key, first = self.drawn(), self.used
-        self.used += math.prod(shape)
-        return hashing.bits(key, scattered(key, first, math.prod(shape))).reshape(key.shape[0], *shape)
+        key, first, count = self._next(shape)
+        return hashing.bits(key, scattered(key, first, count)).reshape(key.shape[0], *shape)
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        key, first, count = self._next(shape)
+        return gaussian(key, first, count).reshape(key.shape[0], *shape)  # type: ignore[no-any-return]
 
     def of_rows(self, rows: slice) -> "Dice":
         """Dice that give these rows the numbers that they would get next."""

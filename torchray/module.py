@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 
 # From this size on, glibc maps every allocation afresh, and the first write to each 4 KiB page traps.
 FRESHLY_MAPPED = 2**25
+# On the CPU, passes over this many elements at a time find them in the cache.
+BLOCK = 2**18
 
 
 def pin_address(tensor: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch.nn import Module, ModuleDict, ModuleList
 from torchray.clock import State, Tick
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
-from torchray.module import DeviceModule, differentiated, empty
+from torchray.ledger import stored_mask
+from torchray.module import BLOCK, DeviceModule, differentiated, empty
 from torchray.nn.foreign import Foreign, trial
 from torchray.nn.stage import Stage
 from torchray.nn.timing import History, Hold
@@ -20,8 +21,6 @@ from torchray.settings import Configured, is_ours
 
 # The branches that lead to an output, and then its name.
 Path = tuple[str, ...]
-# Eagerly on the CPU, stateless stages take this many elements at a time, which then stay in the cache.
-BLOCK = 2**18
 
 
 class Branch(Configured):
@@ -182,10 +181,13 @@ class Flow(DeviceModule):
 
     def _through(self, stages: Sequence[Stage], start: int, stop: int, reading: Reading) -> Reading:
         for at in range(start, stop):
-            reading = stages[at].step(reading, reading.tick).replace(description=self.descriptions[at + 1])
+            result = stages[at].step(reading, reading.tick)
+            valid = result.valid if stages[at].passive or result.valid is reading.valid else stored_mask(result.valid)
+            reading = result.replace(valid=valid, description=self.descriptions[at + 1])
         return reading
 
     def _by_blocks(self, stages: Sequence[Stage], start: int, stop: int, reading: Reading) -> Reading:
+        """The same result, from a few environments at a time."""
         if all(type(stage) in (Settle, Flatten) for stage in stages[start:stop]):
             return self._through(stages, start, stop, reading)
         envs, tick, wholes = len(reading.value), reading.tick, list[Tensor]()

@@ -1,11 +1,11 @@
 """Lost returns. They become invalid, and read as `fill`, or without one as the sensor's misses do."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchray import checks, limits
 from torchray.clock import Tick
+from torchray.ledger import stored_mask
 from torchray.nn.image import Margins
 from torchray.nn.noise import Band, Noise, checked_band, depth_of
 from torchray.nn.stage import need_image, whole_range
@@ -13,6 +13,8 @@ from torchray.reading import Description, Reading
 
 # Stands in for a depth of zero, which has no inverse.
 NEAREST = 1e-4
+# Stands in for a miss: a step to it passes any threshold.
+FAR_OFF = 1e18
 
 
 class Dropout(Noise):
@@ -55,25 +57,31 @@ class EdgeHoles(Noise):
         # Across an image, a plane's inverse depth is linear, as its height is across a scan.
         inverse = reading.description.quantity != "height"
         level = depth.reciprocal().clamp_(-1 / NEAREST, 1 / NEAREST) if inverse else depth
-        level, near_edge = torch.where(valid, level, 0), torch.zeros_like(depth)
-        for axis in (-2, -1):
-            gaps = depth.shape[axis] - 1
-            if gaps:
-                slopes = _padded(level.diff(dim=axis), axis, 1)
-                before, step, after = (slopes.narrow(axis, start, gaps) for start in range(3))
-                unexplained = torch.minimum(step.abs(), torch.minimum((step - before).abs_(), (step - after).abs_()))
-                limit = level.narrow(axis, 0, gaps) * level.narrow(axis, 1, gaps) if inverse else torch.ones_like(step)
-                edge = unexplained > limit.abs_().mul_(self.threshold)
-                first, second = valid.narrow(axis, 0, gaps), valid.narrow(axis, 1, gaps)
-                # As floats, because Inductor cannot compile the padding of a computed mask.
-                edges = _padded((first ^ second | first & edge).to(depth.dtype), axis, self.width)
-                for start in range(2 * self.width):
-                    near_edge += edges.narrow(axis, start, gaps + 1)
-        return reading.lose(valid & (near_edge > 0) & tick.chance(self.probability, *valid.shape[1:]), self.fill)
+        level = torch.where(valid, level, -FAR_OFF)
+        # In floats throughout, which both eager and compiled code take many at a time.
+        worst = torch.maximum(self._excess(level, -2, inverse), self._excess(level, -1, inverse))
+        lost = stored_mask(valid & (worst > 0) & tick.chance(self.probability, *valid.shape[1:]))
+        return reading.lose(lost, self.fill)
 
-
-def _padded(x: Tensor, axis: int, width: int) -> Tensor:
-    return F.pad(x, [0, 0] * (axis == -2) + [width, width])
+    def _excess(self, level: Tensor, axis: int, inverse: bool) -> Tensor:
+        """By how much the worst step near each pixel, along one axis, passes the threshold."""
+        length, gaps = level.shape[axis], level.shape[axis] + 2 * self.width - 1
+        ends = [level.narrow(axis, end, 1) for end in (0, length - 1)]
+        padded = torch.cat([ends[0]] * (self.width + 1) + [level] + [ends[1]] * (self.width + 1), axis)
+        slopes = padded.diff(dim=axis)
+        before, step, after = (slopes.narrow(axis, start, gaps) for start in range(3))
+        excess = torch.minimum(step.abs(), torch.minimum((step - before).abs_(), (step - after).abs_()))
+        # A step in depth is one in its inverse, times both depths.
+        scale = (
+            (padded.narrow(axis, 1, gaps) * padded.narrow(axis, 2, gaps)).abs_().clamp_(max=NEAREST**-2)
+            if inverse
+            else 1
+        )
+        excess = excess.sub_(scale, alpha=self.threshold)
+        worst = excess.narrow(axis, 0, length)
+        for start in range(1, 2 * self.width):
+            worst = torch.maximum(worst, excess.narrow(axis, start, length))
+        return worst
 
 
 class Patches(Noise):

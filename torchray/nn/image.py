@@ -1,6 +1,7 @@
 """Stages on the last two axes: a camera's rows and columns, or a LiDAR's rings and columns."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -112,6 +113,11 @@ class GaussianBlur(Stage):
 
     def _blur(self, x: Tensor) -> Tensor:
         """Sums of slices, unlike a convolution, stay float32 under autocast and TF32."""
+        if x.dtype == torch.bool and torch.compiler.is_compiling():
+            return self._sum((~x).float(), [1.0] * self.size) == 0
+        return self._sum(x, self._weights)
+
+    def _sum(self, x: Tensor, weights: Sequence[float]) -> Tensor:
         reach = self.size // 2
         for axis in (-2, -1):
             length = x.shape[axis]
@@ -119,8 +125,8 @@ class GaussianBlur(Stage):
             before, after = (x.narrow(axis, start, reach).flip(axis) for start in (1, length - 1 - reach))
             padded = torch.cat([before, x, after], axis)
             parts = [padded.narrow(axis, start, length) for start in range(self.size)]
-            x = parts[0] if x.dtype == torch.bool else parts[0] * self._weights[0]
-            for part, weight in zip(parts[1:], self._weights[1:], strict=True):
+            x = parts[0] if x.dtype == torch.bool else parts[0] * weights[0]
+            for part, weight in zip(parts[1:], weights[1:], strict=True):
                 x = x & part if x.dtype == torch.bool else x.add(part, alpha=weight)
         return x
 

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchray import ledger, rotations
-from torchray_kernels import hashing
 from torchray_kernels.query import Rays, common_size
 
 
@@ -39,8 +38,7 @@ def in_frames(rays: Rays) -> tuple[Tensor, Tensor]:
     if rays.key is None:
         return origins, directions
     shape = rays.frames, common_size(1, rays.origins, rays.directions), 6
-    elements = ledger.scattered(rays.key, 0, shape[0] * shape[1] * 6)
-    errors = hashing.normal(hashing.bits(rays.key[:, 0], elements)).unflatten(1, shape)
+    errors = ledger.gaussian(rays.key[:, 0], 0, shape[0] * shape[1] * 6).unflatten(1, shape)
     # A zero direction marks a pixel that has no ray, and stays zero.
     spread = rays.direction_jitter * directions.square().sum(-1, keepdim=True)
     return origins + rays.origin_jitter * errors[..., :3], directions + spread * errors[..., 3:]
