@@ -64,7 +64,7 @@ def launches():
         "jittered scan": launched(scan._replace(key=key), wanted=hits[:3], order="given")[-1],
         "timed sensor": launched(timed)[-1],
         "limited sensor": launched(timed._replace(far=row))[-1],
-        "mounts": launched(camera)[-2],
+        "mounts": launched(camera)[1],
         "camera": launched(camera)[-1],
         "randomised camera": launched(randomised, wanted=hits[:3])[-1],
         "randomised camera, all": launched(randomised, wanted=hits)[-1],

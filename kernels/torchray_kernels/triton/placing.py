@@ -109,7 +109,7 @@ def place(
 @triton.jit
 def unit_quaternion(quaternion: Quaternion) -> Quaternion:
     w, v = quaternion
-    by = tl.rsqrt(w * w + dot(v, v))
+    by = 1.0 / tl.sqrt(w * w + dot(v, v))
     return w * by, scale(v, by)
 
 

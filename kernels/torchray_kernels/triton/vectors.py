@@ -89,7 +89,7 @@ def scale(a: Vector, by: tl.tensor) -> Vector:
 @triton.jit
 def normalised(a: Vector) -> Vector:
     """To a few roundings. NaN if it is zero."""
-    return scale(a, tl.rsqrt(dot(a, a)))
+    return scale(a, reciprocal(tl.sqrt(dot(a, a))))
 
 
 @triton.jit
