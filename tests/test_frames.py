@@ -31,7 +31,7 @@ def test_a_frame_describes_itself(device):
     assert isinstance(frame, torchray.contract.Frame)
     assert (frame.frame_id, frame.backend, frame.device.type) == (0, {"cpu": "warp", "cuda": "triton"}[device], device)
     assert frame.stream == (torch.cuda.current_stream() if device == "cuda" else None)
-    assert dict(frame.shapes) == {"height": (2, 4, 3), "geom_id": (2, 3), "valid": (2, 4, 3)}
+    assert dict(frame.shapes) == {"height": (2, 4, 3), "geom_id": (2, 4, 3), "valid": (2, 4, 3)}
     assert list(frame.dtypes.values()) == [torch.float32, torch.int32, torch.bool]
     assert "0x" not in repr(frame)
 

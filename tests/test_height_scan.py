@@ -3,8 +3,21 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from tests.helpers import FLOOR, about, close, free_body, on_carrier, posed, run, scene_of
-from torchray import HeightScan, Mount, TorchrayError, patterns
+from tests.helpers import (
+    CUBE_FACES,
+    CUBE_VERTICES,
+    FLOOR,
+    about,
+    close,
+    floats,
+    free_body,
+    grid_mesh,
+    on_carrier,
+    posed,
+    run,
+    scene_of,
+)
+from torchray import HeightField, HeightScan, Mesh, Mount, Scene, TorchrayError, patterns
 
 SLOPE = '<geom type="plane" size="0 0 1" zaxis="-0.1 -0.2 1"/>'
 GRID = patterns.grid(size=(1.6, 1.0), resolution=0.1)
@@ -66,7 +79,7 @@ def test_alignments_over_a_slope(kernel, alignment, tilt_rays):
             body.apply(offset) + np.array([0, 0, 1]),
             turn.apply([0, 0, -1]) if tilt_rays else np.array([0, 0, -1]),
         )
-        starts = centre + turn.apply(points) + (0, 0, 2)
+        starts = centre + turn.apply(points) - 2 * down
         hits = starts - (starts @ normal / (down @ normal))[:, None] * down
         close(result["point"][env], hits)
         close(result["height"][env], centre[2] - hits[:, 2])
@@ -109,3 +122,98 @@ def test_rings():
 def test_bad_scans_name_the_cause(make, message):
     with pytest.raises(TorchrayError, match=message):
         make()
+
+
+def box(low, high, x=0, half=5):
+    return f'<geom type="box" size="{half} 5 {(high - low) / 2}" pos="{x} 0 {(high + low) / 2}"/>'
+
+
+def merged(*spans):
+    """Boxes as one mesh."""
+    vertices = [CUBE_VERTICES * (5, 5, (high - low) / 2) + (0, 0, (high + low) / 2) for low, high in spans]
+    return Mesh(np.concatenate(vertices), np.concatenate([CUBE_FACES + 8 * i for i in range(len(spans))]))
+
+
+HILL = HeightField(np.full((3, 3), 2.0), half_size=(5, 5))
+SHEET = grid_mesh(np.array([-5.0, 5]), np.array([-5.0, 5]), 2.0)
+
+
+@pytest.mark.parametrize(
+    ("world", "z", "height"),
+    [
+        (box(-0.5, 0), -0.002, -0.002),
+        (FLOOR, -0.002, -0.002),
+        (HILL, 1.998, -0.002),
+        (SHEET, 1.998, -0.002),
+        (FLOOR + box(0, 30), 1, -29),
+        (FLOOR + box(-1, 3), 1, -2),
+        (FLOOR + box(0, 1) + box(1, 2) + box(2, 3) + box(4, 5), 0.5, -2.5),
+        (FLOOR + box(0, 2) + box(1, 1.5), 0.5, -1.5),
+        (FLOOR + box(2, 3), -0.002, -0.002),
+        (FLOOR + box(2, 3) + box(4, 5), 1, 1),
+        (FLOOR + box(2, 2.00001), 1, 1),
+        (FLOOR + '<geom size="0.5" pos="0.1 0.2 2"/>', 1, 1),
+        (merged((-1, 0), (2, 3), (3, 4)), 1, 1),
+        (merged((0, 1), (1, 2), (3, 4)), 0.5, -1.5),
+        (HILL, -1, None),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"alignment": "full", "tilt_rays": True, "num_envs": 2}])
+def test_a_point_in_the_ground_reads_the_surface_above_it_and_one_under_a_roof_does_not(
+    kernel, world, z, height, options
+):
+    scene = on_carrier(world) if isinstance(world, str) else Scene.from_arrays([world], body_names=["world", "carrier"])
+    sensor = HeightScan(
+        scene,
+        Mount(1),
+        [(0.1, 0.2), (9, 0)],
+        max_distance=5,
+        outputs=["height", "point"],
+        kernel=kernel.name,
+        **options,
+    )
+    result = run(sensor.to(kernel.device), posed([(0, 0, z), (0, 0, 50)]))
+    close(result["height"][0, 0], 5 if height is None else height, 2e-5)
+    close(result["valid"][:, 0], [height is not None, False])
+    close(result["point"][0, 0], (0.1, 0.2, z - result["height"][0, 0]), 2e-5)
+
+
+def test_the_surface_above_has_a_gradient_and_its_own_id():
+    state = posed([(0, 0, 1)])
+    result = HeightScan(
+        on_carrier(FLOOR + box(0, 3)), Mount(1), [(0, 0)], max_distance=5, outputs=["height", "geom_id"]
+    )(state.apply(torch.Tensor.requires_grad_))
+    assert result["geom_id"].item() == 1
+    close(torch.autograd.grad(result["height"].sum(), state["body_pos"])[0][0, 1], (0, 0, 1))
+
+
+@pytest.mark.parametrize("alignment", ["heading", "world", "full"])
+@pytest.mark.parametrize("points", [[(0, 0, 20)], [(0, 0, -3)], [(0, 0, -30)], [(0, 0, 20), (1, 0, -3)]])
+def test_the_limit_bounds_the_height_wherever_the_points_start(kernel, alignment, points):
+    result = scan(kernel, FLOOR, posed([(0, 0, 1), (0, 0, 4.9), (0, 0, 7)]), points, alignment=alignment)
+    close(result["height"], [[1], [4.9], [5]], 2e-5)
+    close(result["valid"], [[True], [True], [False]])
+
+
+@pytest.mark.parametrize("tilt_rays", [False, True])
+def test_the_limit_bounds_the_height_of_a_pitched_scan(kernel, tilt_rays):
+    state = posed([(0, 0, 4.9), (0, 0, 5.1)], [about("y", 30)] * 2)
+    result = scan(kernel, FLOOR, state, GRID, alignment="full", tilt_rays=tilt_rays)
+    close(result["valid"], [[True], [False]])
+    close(result["height"], [[4.9], [5]])
+
+
+def test_a_lift_runs_back_along_a_tilted_ray(kernel):
+    options = {"alignment": "full", "tilt_rays": True, "lift": 20, "outputs": ["point"]}
+    result = scan(kernel, FLOOR, posed([(0, 0, 0.5)], [about("y", 10)]), **options)
+    close(result["point"], (-0.5 * np.tan(np.radians(10)), 0, 0))
+
+
+@pytest.mark.parametrize("pitch", [90, -90, 89.5])
+@pytest.mark.parametrize("kind", [tuple, floats])
+def test_a_mount_that_points_down_keeps_its_heading_when_its_body_nods(kernel, pitch, kind):
+    mount = Mount("carrier", quat=kind(about("y", pitch)))
+    state = posed([(0, 0, 1)] * 3, [about("y", -1), about("y", 1), about("z", 90)])
+    close(
+        scan(kernel, FLOOR, state, [(1, 0)], mount, outputs=["point"])["point"][:, 0], [(1, 0, 0), (1, 0, 0), (0, 1, 0)]
+    )

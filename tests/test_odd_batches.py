@@ -64,7 +64,15 @@ def assert_same(found, expected):
 
 
 def test_every_stage_is_tried():
-    assert {type(stage).__name__ for stage in stages()} == set(nn.__all__) - {"d435"}
+    assert {type(stage).__name__ for stage in stages()} == set(nn.__all__) - {
+        "d435",
+        "Branch",
+        "Stage",
+        "State",
+        "Tick",
+        "Description",
+        "Reading",
+    }
 
 
 def test_no_environments_give_no_rows_of_the_usual_shapes(kernel):

@@ -104,9 +104,9 @@ def test_inference_mode_may_come_and_go():
         twin.reset([step % ENVS])
 
 
-def test_a_state_dict_holds_the_policy_alone():
+def test_a_state_dict_holds_the_policy_and_the_settings_alone():
     agent = Agent()
-    assert all(key.startswith("policy.") for key in agent.state_dict())
+    assert [key for key in agent.state_dict() if not key.startswith("policy.")] == ["perception._extra_state"]
     assert not list(agent.buffers())
 
 
@@ -170,10 +170,10 @@ def test_a_crop_is_cast_and_gives_the_same_result(options, before, monkeypatch):
     assert [1, 6 * 10, 3] in call.input_shapes
 
 
-def test_a_crop_leaves_the_other_images_whole():
+def test_a_crop_takes_the_same_pixels_of_every_image():
     output = run(Pipeline(camera(outputs=["depth", "geom_id"]), nn.Crop(top=5), num_envs=ENVS), state := random_state())
     whole = run(camera(outputs=["depth", "geom_id"]), state)
-    assert torch.equal(output["geom_id"], whole["geom_id"])
+    assert torch.equal(output["geom_id"], whole["geom_id"][..., 5:, :])
     assert torch.equal(output["valid"], whole["valid"][..., 5:, :])
 
 

@@ -59,6 +59,7 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
         pytest.skip("AVX2 needs an x86 processor")
     names = (
         "geometry_cases precision random_scenes build ops variables multihop ray_order inconsistent_tensors odd_batches"
+        " sensor_inputs"
     )
     files = [f"tests/test_{name}.py" for name in names.split()]
     chosen = "(warp and not opcheck) or threads or unordered or crowded or (large_scenes and cpu-10)"

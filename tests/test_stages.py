@@ -76,7 +76,7 @@ def test_only_the_current_frame_of_a_history_has_a_gradient():
     [
         (lambda: nn.Crop(top=3, bottom=1)(torch.zeros(1, 4, 6)), "top=3 and bottom=1 .* 4 rows.* less than 4"),
         (lambda: nn.Crop(left=-1), "left .* at least 0; got -1"),
-        (lambda: nn.Crop(left=1)(torch.zeros(1, 6)), r"images .* got \[1, 6\]"),
+        (lambda: nn.Crop(left=1)(torch.zeros(1, 6)), r"images .* got \[envs, 6\]"),
         (lambda: nn.Resize(0, 4), "height .* got 0"),
         (lambda: nn.GaussianBlur(4, sigma=1), "odd.* got 4"),
         (lambda: nn.GaussianBlur(3, sigma=-1), "sigma must be above 0; got -1"),

@@ -119,20 +119,15 @@ class Clock(DeviceModule):
         """Restart these rows at the next step that completes, when their new poses are known."""
         self.pending.logical_or_(row_mask(rows, self.num_envs, self.device))
 
-    def restarting(self, reset: Tensor | None) -> Tensor:
-        return self.pending.clone() if reset is None else self.pending | self._per_row("reset", reset)
-
     def note(self, reset: Tensor | None) -> None:
         """Call it before anything else that can fail, so that a call that does loses no reset."""
         if reset is not None:
-            commit([self.pending], [self.restarting(reset)], [])
+            self._check_envs(reset.shape[0] if reset.dim() else self.num_envs)
+            commit([self.pending], [self.pending | self._per_row("reset", reset)], [])
 
     def forward(self, envs: int, inputs: Mapping[str, Tensor], ledger: Ledger) -> Tick:
         """Time moves on only when the ledger is committed."""
-        if envs != self.num_envs:
-            raise TorchrayError(
-                f"this module keeps state for {self.num_envs} environments, but got {envs}; set num_envs"
-            )
+        self._check_envs(envs)
         reset = self.pending.clone()
         if "step" in inputs:
             counter = self._per_row("step", inputs["step"])
@@ -156,6 +151,12 @@ class Clock(DeviceModule):
             ledger.put(held, value)
         ledger.put(self.pending, torch.zeros_like(reset))
         return tick
+
+    def _check_envs(self, envs: int) -> None:
+        if envs != self.num_envs:
+            raise TorchrayError(
+                f"this module keeps state for {self.num_envs} environments, but got {envs}; set num_envs"
+            )
 
     def _per_row(self, name: str, values: Tensor) -> Tensor:
         dtypes = (torch.int64, torch.int32) if name == "step" else (torch.bool,)

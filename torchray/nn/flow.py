@@ -138,8 +138,9 @@ class Flow(DeviceModule):
             stage = Foreign(module)
             described = stage.examine(example)
         stage.to(self.device)
-        result = trial(stage, example)(example)
+        run = trial(stage, example)
         stage.allocate(envs, example)
+        result = run(example)
         # Those with weights are numbered apart, so that a checkpoint's keys outlast a change of noise.
         learned = sum(name.startswith("learned") for name in self.stages)
         self.stages[f"learned{learned}" if stage.state_dict() else f"stage{len(self.stages)}"] = stage

@@ -25,9 +25,9 @@ NEAR = 0.15
 def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
     """A copy of the stage as a function of one environment, at an episode's start."""
     twin = copy.deepcopy(stage).eval()
-    twin.allocate(1, example)
 
     def run(reading: Reading) -> Reading:
+        twin.allocate(1, example)
         tick = Clock(1).to(example.value.device)(1, {}, Ledger())
         tick.dice.key = torch.ones((1, 2), dtype=torch.int32, device=example.value.device)
         given = reading.replace(value=reading.value.clone(), valid=reading.valid.clone(), tick=tick)

@@ -14,8 +14,8 @@ from torchray.ops.kernels import load_kernel
 from torchray_kernels.query import Geometry, Hits, common_size
 from torchray_kernels.verify import Inconsistent, verify
 
-# Those of `cast` are documented. `_sense` is the same with all arguments, and is free to change.
-_QUERIES = {"cast": Arguments._fields[1:PUBLIC], "_sense": Arguments._fields[1:]}
+# The default overloads are documented. The sensors' have all arguments, and are free to change.
+_OVERLOADS = {"": Arguments._fields[1:PUBLIC], ".sensor": Arguments._fields[1:]}
 _library = torch.library.Library("torchray", "DEF")
 
 # Checking a layout costs as much as casting a few thousand rays, and a training run has few layouts.
@@ -102,11 +102,11 @@ def _fake_into(results: list[Tensor], *arguments: Any) -> None:
     Form(Arguments(*arguments)).check_results(results)
 
 
-for _name, _query in _QUERIES.items():
-    _library.define(f"{_name}({schema(_query)}) -> Tensor[]")
-    _library.define(f"{_name}_into(Tensor(a!)[] results, Tensor? active, {schema(_query)}) -> ()")
-    for _op, _real, _shapes in ((_name, _cast, _fake), (f"{_name}_into", _cast_into, _fake_into)):
-        _library.impl(_op, _real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"torchray::{_op}", _shapes, lib=_library)
-    _batches = partial(_cast_batches, getattr(torch.ops.torchray, _name))
-    torch.library.register_vmap(f"torchray::{_name}", _batches, lib=_library)
+for _overload, _query in _OVERLOADS.items():
+    _library.define(f"cast{_overload}({schema(_query)}) -> Tensor[]")
+    _library.define(f"cast_into{_overload}(Tensor(a!)[] results, Tensor? active, {schema(_query)}) -> ()")
+    for _op, _real, _shapes in (("cast", _cast, _fake), ("cast_into", _cast_into, _fake_into)):
+        _library.impl(_op + _overload, _real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchray::{_op}{_overload}", _shapes, lib=_library)
+    _batches = partial(_cast_batches, getattr(torch.ops.torchray.cast, _overload[1:] or "default"))
+    torch.library.register_vmap(f"torchray::cast{_overload}", _batches, lib=_library)

@@ -24,7 +24,7 @@ from torchray_kernels.query import Rays
 # How far above a ray's start the surface is sought. It follows the scene's height, since it costs precision.
 HEADROOM = (8.0, 100.0)
 # The sine of the steepest x axis, at rest, that a mount takes its heading from.
-STEEP = 3**0.5 / 2
+STEEP = 0.95
 
 
 def _row_length(points: Array) -> int:

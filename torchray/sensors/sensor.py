@@ -285,7 +285,7 @@ class Sensor(KeyedModule):
         if "normal" in pixels and self.description.frame != "world":
             turn = rotations.conjugate(self._rotation(placed))
             turn = rotations.multiply(placed.nominal[..., 3:], turn) if self.description.frame == "body" else turn
-            pixels["normal"] = pixels["normal"] @ rotations.matrix(turn)[:, 0].mT
+            pixels["normal"] = rotations.rotate(turn, pixels["normal"])
         if "point" in self.outputs and not self._points_in_op:
             pixels["origin"], pixels["step"] = self._lines(placed, aim)
         pixels.update(aim.pixels)
@@ -317,8 +317,10 @@ class Sensor(KeyedModule):
         if frame is None:
             (origins, directions), (gain, offset) = in_torch.in_world(aim.rays), in_torch.scale(aim.rays)
             # A bad ray puts its point at zero, as in the op.
-            good = (origins + directions).isfinite().all(-1, keepdim=True) & directions.any(-1, keepdim=True)
-            origins, directions = torch.where(good, origins, 0), normalize(torch.where(good, directions, 0), dim=-1)
+            good = (origins + directions).isfinite().all(-1) & directions.any(-1)
+            origins, directions = (torch.where(good[..., None], part, 0) for part in (origins, directions))
+            gain, offset = (torch.where(good, part, 0) if isinstance(part, Tensor) else part for part in (gain, offset))
+            directions = normalize(directions, dim=-1)
         else:
             origins = frame[..., :3] + rotations.rotate(frame[..., 3:], self.origins)
             directions, offset = rotations.rotate(frame[..., 3:], aim.nominal), 0.0

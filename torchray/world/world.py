@@ -20,7 +20,6 @@ from torchray_kernels.query import Geometry, Poses, Rays
 
 POSE_KEYS = ("body_pos", "body_quat")
 Tensors = dict[str, Tensor]
-_sense, _sense_into = torch.ops.torchray._sense.default, torch.ops.torchray._sense_into.default  # noqa: SLF001
 
 
 class Held(NamedTuple):
@@ -139,8 +138,8 @@ class World(DeviceModule):
         given.update(outputs=" ".join(outputs), variants=poses.variants, kernel_name=self.kernel, headroom=headroom)
         query = (*self._geometry(), poses.pos, poses.quat, *[given[name] for name in _AFTER_POSES])
         if into is None:
-            return dict(zip(outputs, _sense(*query), strict=True))
-        _sense_into([into.results[name] for name in outputs], into.due, *query)
+            return dict(zip(outputs, torch.ops.torchray.cast.sensor(*query), strict=True))
+        torch.ops.torchray.cast_into.sensor([into.results[name] for name in outputs], into.due, *query)
         return dict(into.results)
 
     def extra_repr(self) -> str:
