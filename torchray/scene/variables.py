@@ -240,7 +240,7 @@ class Variables(DeviceModule):
         super().__setstate__(state)
         for name in SHAPES:
             if isinstance(state[name], np.ndarray):
-                setattr(self, name, self._own(torch.tensor(state[name], device="cpu")))
+                setattr(self, name, self.own(torch.tensor(state[name], device="cpu")))
         if self.ids != self._checked_ids():
             raise TorchrayError("the variables' records are not those of their geoms")
         self._check_values()
