@@ -12,6 +12,7 @@ from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.integrations.sources import Poses, Source, pipelines_of, pose_reader, producers
 from torchray.sensors.sensor import Sensor
+from torchray.settings import UPGRADES
 
 if TYPE_CHECKING:
     from torchrl.data import Binary, Unbounded
@@ -46,6 +47,10 @@ class RayTransform(Transform):
         self._leases = [producer.lease(self) for producer in made]
         self._steps: Tensor | int = 0
         self._state = None if poses is None else pose_reader(poses, made, self.num_envs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        UPGRADES["transform"](self)
 
     def transform_observation_spec(self, observation_spec: Any) -> Any:
         batch, device = observation_spec.shape, observation_spec.device

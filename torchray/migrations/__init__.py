@@ -1,6 +1,14 @@
 """All that knows an older stored format, and nothing else."""
 
-from torchray.migrations import checkpoints
+from torchray.migrations import checkpoints, pickles, pipelines, scenes
 from torchray.settings import UPGRADES
 
-UPGRADES.update(spec=checkpoints.upgrade_spec, checkpoint=checkpoints.upgrade_checkpoint)
+UPGRADES.update(
+    spec=checkpoints.upgrade_spec,
+    checkpoint=checkpoints.upgrade_checkpoint,
+    camera=scenes.upgrade_camera,
+    transform=pipelines.upgrade_transform,
+)
+checkpoints.install()
+pickles.install()
+scenes.install()

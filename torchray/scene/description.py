@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -43,14 +43,6 @@ class Camera(NamedTuple):
     distortion: tuple[float, ...] = ()
 
 
-def upgraded(camera: Camera) -> Camera:
-    """Format 1 of files and pickles has a flag for "orthographic" in the projection's place."""
-    stored: object = camera.projection
-    if isinstance(stored, bool):
-        return camera._replace(projection="orthographic" if stored else "perspective")
-    return camera
-
-
 class Native(Protocol):
     """A simulator's own ray caster, which serves a scene in place of torchray's kernels."""
 
@@ -88,9 +80,6 @@ class Description:
     note: str = ""  # why a body may be missing or static
     sites: dict[str, Attachment] = field(default_factory=dict)
     cameras: dict[str, Camera] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, cameras={name: upgraded(camera) for name, camera in state["cameras"].items()})
 
     def label(self, geom: int) -> str:
         return repr(self.geom_names[geom]) if self.geom_names[geom] else f"number {geom}"

@@ -12,10 +12,11 @@ from torchray import archives, checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene.consistency import check_ids, check_table
-from torchray.scene.description import Attachment, Camera, Description, upgraded
+from torchray.scene.description import Attachment, Camera, Description
 from torchray.scene.encoding import Encoding
 from torchray.scene.surfaces import HeightField, Mesh
 from torchray.scene.variables import SHAPES, Variables
+from torchray.settings import UPGRADES
 
 VERSION = 2
 # A scene at every limit at once fits.
@@ -114,7 +115,7 @@ def _parts(arrays: dict[str, Array]) -> Parts:
             note=header["note"],
             sites={name: Attachment(*_tuples(site)) for name, site in header["sites"].items()},
             cameras={
-                name: upgraded(Camera(Attachment(*_tuples(attachment)), *_tuples(rest)))
+                name: UPGRADES["camera"](Camera(Attachment(*_tuples(attachment)), *_tuples(rest)))
                 for name, (attachment, *rest) in header["cameras"].items()
             },
         )
