@@ -14,6 +14,7 @@ def test_the_demo_reports_its_rate_and_draws_the_terrain(robot, request, tmp_pat
     assert status(["demo", "--envs", "3", "--steps", "5", "--output", tmp_path / "depth.png", *own]) == 0
     said = capsys.readouterr()
     assert "million rays a second" in said.out
+    assert "compiled into one graph" in said.out
     assert "warning" not in said.err
     depth = np.array(Image.open(tmp_path / "depth.png").convert("L"), float)[-READING_HEIGHT:]
     lanes = [lane[:, 4 : WIDTH - 4] for lane in np.array_split(depth, 3, axis=1)]
@@ -23,7 +24,10 @@ def test_the_demo_reports_its_rate_and_draws_the_terrain(robot, request, tmp_pat
 
 def test_the_demo_warns_of_a_camera_inside_a_leg(tmp_path, capsys):
     inside_a_hip = ["--pos", "0.2", "0.08", "0"]
-    assert status(["demo", "--envs", "2", "--steps", "1", *inside_a_hip, "--output", tmp_path / "depth.png"]) == 0
+    assert (
+        status(["demo", "--envs", "2", "--steps", "1", "--eager", *inside_a_hip, "--output", tmp_path / "depth.png"])
+        == 0
+    )
     warning = capsys.readouterr().err
     assert warning.startswith("torchray: warning: In 2 of 2 environments")
     assert "inside geom 'front_left_hip_shell'" in warning

@@ -29,7 +29,7 @@ def _nothing(*arguments: object) -> None:
 
 def _copy_all(targets: list[Tensor], values: list[Tensor], after: list[Tensor]) -> None:
     """In one call, which no signal interrupts. `after` only makes the compiler wait for it."""
-    torch._foreach_copy_(targets, values)  # noqa: SLF001
+    torch._foreach_copy_(targets, values)
 
 
 def _put_rows(store: Tensor, slots: Tensor, values: Tensor) -> None:
@@ -41,7 +41,9 @@ def _put_rows(store: Tensor, slots: Tensor, values: Tensor) -> None:
 
 
 def _take_rows_into(target: Tensor, store: Tensor, slots: Tensor) -> None:
-    if target.is_contiguous():
+    if target.dtype != store.dtype:
+        target.copy_(_take_rows(store, slots).view(target.shape))
+    elif target.is_contiguous():
         torch.index_select(store, 0, slots.flatten(), out=target.view(slots.numel(), *store.shape[1:]))
     else:
         torch.ops.aten.index.Tensor_out(store, [slots], out=target.view(*slots.shape, *store.shape[1:]))

@@ -18,9 +18,7 @@ BLOCK = 2**18
 def pin_address(tensor: Tensor) -> Tensor:
     """Tells CUDA graphs that this tensor stays where it is, so they neither copy it nor refuse to update it."""
     if tensor.device.type != "cpu" and not torch.compiler.is_compiling():
-        from torch._dynamo import mark_static_address  # noqa: PLC2701
-
-        mark_static_address(tensor, guard=False)
+        torch._dynamo.mark_static_address(tensor, guard=False)  # noqa: SLF001
     return tensor
 
 

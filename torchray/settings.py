@@ -5,6 +5,7 @@ A config, a checkpoint's spec and a pickle are written from those, so none depen
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import wraps
 from typing import Any, Self, SupportsIndex
@@ -13,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray.errors import TorchrayError, UnsupportedError
+from torchray.checks import Array
+from torchray.errors import MountWarning, TorchrayError, UnsupportedError
 from torchray.module import DeviceModule
 
 PICKLE_VERSION = 2
@@ -52,6 +54,12 @@ def _kept(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
+def _as_bytes(tensor: Tensor) -> Array | None:
+    if tensor.is_meta or not tensor.numel():
+        return None
+    return tensor.detach().to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy()
+
+
 def arguments(kind: Callable[..., Any], settings: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Settings by name, as a call to the constructor."""
     named, parameters = dict(settings), inspect.signature(kind).parameters.values()
@@ -88,10 +96,10 @@ class Configured(DeviceModule):
         super().__setattr__(name, value)
 
     def stored(self) -> dict[str, Any]:
-        """All that the settings do not say. Copies, or a spawned process would share the tensors and step them too."""
+        """All that the settings do not say. State is given as bytes, since a spawned process would share tensors."""
         parts = (part for part in self.modules() if isinstance(part, DeviceModule) and part.held)
         return {
-            "held": [{name: getattr(part, name).detach().clone() for name in part.held} for part in parts],
+            "held": [{name: _as_bytes(getattr(part, name)) for name in part.held} for part in parts],
             "weights": [tensor.detach() for tensor in (*self.parameters(), *self.buffers())],
             "training": [part.training for part in self.modules()],
         }
@@ -101,7 +109,9 @@ class Configured(DeviceModule):
         with torch.no_grad():
             for part, held in zip(parts, stored["held"], strict=True):
                 for name, values in held.items():
-                    getattr(part, name).copy_(values)
+                    own = getattr(part, name)
+                    if values is not None:
+                        own.copy_(torch.tensor(values, device="cpu").view(own.dtype).view(own.shape))
             for tensor, values in zip((*self.parameters(), *self.buffers()), stored["weights"], strict=True):
                 tensor.copy_(values)
         for module, training in zip(self.modules(), stored["training"], strict=True):
@@ -127,7 +137,7 @@ def rebuild(version: int, kind: type[Configured], settings: dict[str, Any], plac
     if version > PICKLE_VERSION:
         raise UnsupportedError(f"this module was pickled in format {version}; upgrade torchray to load it")
     args, kwargs = arguments(kind, settings)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), warnings.catch_warnings(action="ignore", category=MountWarning):
         module = kind(*args, **kwargs).to(place.device)
         module.restore(stored)
     return module

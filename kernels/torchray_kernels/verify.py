@@ -40,7 +40,7 @@ _results: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
 def _once(check: Callable[..., T], *tensors: Tensor, watch: bool = True) -> T:
     key = (check, *map(id, tensors))
     try:
-        versions = [tensor._version for tensor in tensors[not watch :]]
+        versions = [tensor._version for tensor in tensors[not watch :]]  # noqa: SLF001
     except RuntimeError:  # inference tensors count no changes
         return check(*tensors)
     known = _results.get(key)
@@ -58,7 +58,7 @@ def _require(holds: Any, fault: str) -> None:
 
 
 def _words(tensor: Tensor) -> Array:
-    with torch._C._DisableFuncTorch():
+    with torch._C._DisableFuncTorch():  # noqa: SLF001
         return tensor.cpu().numpy()
 
 

@@ -60,6 +60,7 @@ def _declare_demo(commands: Any) -> None:
     add("--envs", type=_whole(most=MAX_ENVS), default=24, help="environments (default: %(default)s)")
     add("--steps", type=_whole(), default=60, help="control steps of 20 ms (default: %(default)s)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where to cast (default: %(default)s)")
+    add("--eager", action="store_true", help="leave out torch.compile, and the wait for it")
     add("--output", type=_output(".png"), default="torchray-demo.png", help="the PNG (default: %(default)s)")
     demo.set_defaults(command=_demo)
 

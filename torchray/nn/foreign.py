@@ -182,11 +182,18 @@ def _is_identity(sources: Tensor) -> bool:
     return torch.equal(sources.flatten(), torch.arange(sources.numel(), device=sources.device))
 
 
+def _seed(seed: int, device: torch.device) -> None:
+    """Not `torch.manual_seed`, which also seeds the devices whose generators were not forked."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
 def _study(function: Callable[[Tensor], Tensor], like: Tensor, described: Description) -> _Found:
     """Call it under `fork_rng`."""
 
     def run(value: Tensor, seed: int = 0) -> Tensor:
-        torch.manual_seed(seed)
+        _seed(seed, like.device)
         return function(value.to(like.dtype))[0]
 
     count, reach = like.numel(), described.reach if described.unit == "m" and described.reach else 1.0
@@ -200,7 +207,7 @@ def _study(function: Callable[[Tensor], Tensor], like: Tensor, described: Descri
 
     plain = run(base)
     after = torch.rand(1, device=like.device), torch.rand(1)
-    torch.manual_seed(0)
+    _seed(0, like.device)
     random = not all(torch.equal(drawn, torch.rand(1, device=drawn.device)) for drawn in after)
     # Each bit of an element's number splits the input in two, and a result with one source follows one half alone.
     sources: Tensor | None = torch.zeros_like(plain, dtype=torch.int64)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-import torch
 import torch.multiprocessing
 from tensordict import TensorDictBase
 from torch import Tensor

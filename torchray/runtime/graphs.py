@@ -95,10 +95,10 @@ def _tensors_of(step: Module) -> list[Tensor]:
 @contextmanager
 def _undone(step: Module) -> Iterator[None]:
     """Puts back whatever trial steps change: histories, clocks and running statistics."""
-    before = [(tensor, tensor._version, tensor.clone()) for tensor in _tensors_of(step) if not tensor.is_inference()]
+    before = [(tensor, tensor._version, tensor.clone()) for tensor in _tensors_of(step) if not tensor.is_inference()]  # noqa: SLF001
     try:
         yield
     finally:
         for tensor, version, values in before:
-            if tensor._version != version or not torch.equal(tensor, values):
+            if tensor._version != version or not torch.equal(tensor, values):  # noqa: SLF001
                 tensor.copy_(values)

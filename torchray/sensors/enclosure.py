@@ -53,10 +53,8 @@ def warn_if_enclosed(sensor: Any) -> None:
             local = (start - record[layout.GEOM_POSITION :][:3]) @ record[:9].view(3, 3) - record[layout.GEOM_CENTRE :][
                 :3
             ]
-            if (
-                not (local.abs() < record[layout.GEOM_HALF :][:3]).all()
-                or scene.variables
-                and geom in scene.variables.ids
+            if not (local.abs() < record[layout.GEOM_HALF :][:3]).all() or (
+                scene.variables and geom in scene.variables.ids
             ):
                 continue
             alone = Scene(scene.encoding, np.arange(len(scene.kind)) == geom).geometry()
