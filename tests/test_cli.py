@@ -20,7 +20,7 @@ TORCHRAY = [
     "-c",
     f"{_START}; import torchray.commands.cli; sys.exit(torchray.commands.cli.main())",
 ]
-COMMANDS = {"demo": ["demo", "--envs", "1", "--steps", "1", "--model"], "view": ["view"]}
+COMMANDS = {"demo": ["demo", "--eager", "--envs", "1", "--steps", "1", "--model"], "view": ["view"]}
 ROBOT = '<mujoco><worldbody><body name="{}" pos="0 0 1"><freejoint/><geom size="0.1"/></body></worldbody></mujoco>'
 
 
@@ -117,7 +117,7 @@ def test_spaces_and_accents_survive_an_ascii_terminal_with_the_core_packages_alo
 
 def test_ctrl_c_ends_quietly():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*TORCHRAY, "demo", "--envs", "1", "--steps", "100000000"], **pipes) as process:
+    with subprocess.Popen([*TORCHRAY, "demo", "--eager", "--envs", "1", "--steps", "100000000"], **pipes) as process:
         try:
             assert "environments" in process.stdout.readline()
             process.send_signal(signal.SIGINT)

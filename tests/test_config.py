@@ -104,7 +104,9 @@ def test_hydra_builds_every_part_by_its_own_name():
       - {_target_: torchray.nn.Dropout, probability: 0.1, band: [0, 2]}
       - {_target_: torchray.nn.Patches, count: 1, height: [1, 2], width: 2}
       - _target_: torchray.nn.Branch
-        actor: [{_target_: torchray.nn.Normalize, low: 0, high: 3, to: [-1, 1]}, {_target_: torchray.nn.History, frames: 2, delay: [0, 1]}]
+        actor:
+          - {_target_: torchray.nn.Normalize, low: 0, high: 3, to: [-1, 1]}
+          - {_target_: torchray.nn.History, frames: 2, delay: [0, 1]}
         critic: []
     """)
     pipeline = instantiate(config, sensor={"scene": SEEN})

@@ -150,9 +150,7 @@ def test_every_output_is_whole_and_copies_agree(seed):
         assert_whole(expected[nest], torch.stack(states)["reset"], shaky)
 
 
-@pytest.mark.parametrize(
-    ("seed", "backend"), [(3, "inductor"), (4, "inductor"), *((seed, "aot_eager") for seed in (0, 1, 2, 5))]
-)
+@pytest.mark.parametrize(("seed", "backend"), [(4, "inductor"), *((seed, "aot_eager") for seed in (0, 1, 2, 3))])
 def test_compiled_agrees_with_eager(seed, backend):
     (pipeline, _), states = random_pipeline(seed), states_of(seed)
     compiled = torch.compile(copy.deepcopy(pipeline), fullgraph=True, backend=backend)

@@ -265,5 +265,19 @@ def test_a_urdfs_base_can_float(tmp_path):
     )
     close(scan(posed([[(0, 0, z), (0, 0, 0)] for z in (2, 3)]))["height"][:, 0], [1, 2])
     assert (
-        main(["demo", "--model", str(path), "--body", "base", "--steps", "2", "--output", str(tmp_path / "a.png")]) == 0
+        main(
+            [
+                "demo",
+                "--eager",
+                "--model",
+                str(path),
+                "--body",
+                "base",
+                "--steps",
+                "2",
+                "--output",
+                str(tmp_path / "a.png"),
+            ]
+        )
+        == 0
     )

@@ -16,7 +16,7 @@ from torchray_kernels import hashing
 _library = torch.library.Library("torchray", "FRAGMENT")
 
 
-def _define(schema: str, run: object, fake: object, *tags: torch.Tag) -> torch._ops.OpOverload:  # type: ignore[type-arg]
+def _define(schema: str, run: object, fake: object, *tags: torch.Tag) -> torch._ops.OpOverload:
     name = _library.define(schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"torchray::{name}", fake, lib=_library)  # type: ignore[arg-type]

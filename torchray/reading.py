@@ -151,9 +151,8 @@ class Reading(NamedTuple):
     def _nearest(self) -> Tensor:
         sectors, ranges = self.description.sectors, torch.where(self.valid, self._metres(), math.inf).flatten(-2)
         nearest = ranges.new_full((*ranges.shape[:-1], math.prod(sectors)), math.inf)
-        return nearest.scatter_reduce(-1, self.pixels["sector"].flatten(-2).long(), ranges, "amin").unflatten(
-            -1, sectors
-        )
+        sector = self.pixels["sector"].flatten(-2).long()
+        return torch.unflatten(nearest.scatter_reduce(-1, sector, ranges, "amin"), -1, sectors)
 
 
 def axes_of(shape: tuple[int, ...]) -> tuple[str, ...]:

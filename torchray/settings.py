@@ -122,13 +122,13 @@ class Configured(DeviceModule):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(self.__getstate__())
+        vars(twin).update(self.__getstate__())  # type: ignore[no-untyped-call]
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         with torch.inference_mode(False):
-            DeviceModule.__setstate__(twin, copy.deepcopy(self.__getstate__(), memo))
+            DeviceModule.__setstate__(twin, copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
         return twin
 
 

@@ -31,6 +31,8 @@ class RayTransform(Transform):
     Every sensor needs `num_envs`, so that it can keep the frames of some rows while others reset.
     """
 
+    producers: Any  # a ModuleList
+
     def __init__(self, *sources: Source, poses: Poses | None = None) -> None:
         envs = [_num_envs(sensor) for source in sources for sensor in _sensors(source)]
         self.num_envs = envs[0] if envs else 0

@@ -33,7 +33,7 @@ class _Memory(Ledger):
         super().__init__()
         sizes = [tensor.numel() for tensor in held]
         self._held, columns = held, memory.split(sizes, 1) if held else ()
-        self._before = [
+        self._before: list[Tensor] = [
             part.reshape(len(part), *like.shape[1:]).to(like.dtype) for part, like in zip(columns, held, strict=True)
         ]
         self.after = list(self._before)

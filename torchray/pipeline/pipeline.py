@@ -71,6 +71,8 @@ class Pipeline(Producer):
     `stages=` is for configuration systems, which give arguments by name.
     """
 
+    lanes: Any  # a ModuleList
+
     def __init__(
         self,
         sensor: Sensor | Sequence[Sensor],
@@ -91,8 +93,9 @@ class Pipeline(Producer):
         self.num_envs, self._sensors = limits.environments(num_envs), sensors
         self._stages = unnested([*modules, stages])
         self.to(devices.pop())
-        self.lanes: Any = ModuleList(Lane(one, self._stages, self.num_envs) for one in sensors)
-        reads, writes, usable = [], {}, {"body_pos", "body_quat"}
+        self.lanes = ModuleList(Lane(one, self._stages, self.num_envs) for one in sensors)
+        reads, usable = [], {"body_pos", "body_quat"}
+        writes: dict[tuple[int, Path], Key] = {}
         for index, (one, lane) in enumerate(zip(sensors, self.lanes, strict=True)):
             inputs = tuple(dict.fromkeys([*one.reads(), *TIME_KEYS]))
             names = (*inputs, *one.output_names)

@@ -45,8 +45,8 @@ class Producer(KeyedModule):
     def check_caller(self, lease: Lease | None) -> None:
         if lease is not None and lease.superseded:
             raise TorchrayError(
-                f"this {lease.name}'s {type(self).__name__} has since been given to another {lease.superseded}, and both "
-                "would advance it; give each its own, or one of them both outputs"
+                f"this {lease.name}'s {type(self).__name__} has since been given to another {lease.superseded}, "
+                "and both would advance it; give each its own, or one of them both outputs"
             )
         if lease is None and self._lease.held:
             raise TorchrayError(
@@ -75,4 +75,4 @@ class Producer(KeyedModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         UPGRADES["checkpoint"](self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *arguments)

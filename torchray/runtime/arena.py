@@ -30,6 +30,8 @@ class Arena(Producer):
     shape of something that you `write`. Its layout goes into a `state_dict`, and loading one with another fails.
     """
 
+    pipelines: Any  # a ModuleList
+
     def __init__(
         self,
         parts: Mapping[str, Pipeline | Output | Sensor | int | tuple[int, ...]],
@@ -39,7 +41,7 @@ class Arena(Producer):
     ) -> None:
         super().__init__()
         self.num_envs = limits.environments(num_envs)
-        self.pipelines: Any = torch.nn.ModuleList()
+        self.pipelines = torch.nn.ModuleList()
         self._shapes: dict[str, tuple[int, ...]] = {}
         # Of each part that a sensor fills, its pipeline's number and its key.
         self._sensed: dict[str, tuple[int, Key]] = {}

@@ -244,12 +244,10 @@ class Sensor(KeyedModule):
         errors, key = self.randomize, None
         if tick is not None and (errors.origin_jitter or errors.direction_jitter_deg):
             key = tick.ledger.update(self.jitter_key, tick.reset, tick.dice.bits((1, 2)))
-        limits = self.min_distance, self.max_distance, self.cull_backfaces
-        jitter = {"origin_jitter": errors.origin_jitter, "direction_jitter": math.radians(errors.direction_jitter_deg)}
-        frames = placed.body_pos, placed.body_quat
-        return Rays(
-            self.origins, directions, *limits, *frames, fill=self.fill, mount=placed.mount, key=key, **jitter, **more
-        )
+        more.update(fill=self.fill, mount=placed.mount, key=key)
+        more.update(origin_jitter=errors.origin_jitter, direction_jitter=math.radians(errors.direction_jitter_deg))
+        limits, frames = (self.min_distance, self.max_distance), (placed.body_pos, placed.body_quat)
+        return Rays(self.origins, directions, *limits, self.cull_backfaces, *frames, **more)
 
     def read(self, poses: Poses, envs: int, tick: Tick | None) -> Reading:
         own = None if self.num_envs is None else tick

@@ -132,10 +132,10 @@ def _probe(sensor: Sensor, poses: Poses, envs: int, rows: slice) -> Probe:
     kept = torch.randperm(count // mounts, generator=torch.Generator().manual_seed(0))[:wanted].sort().values
     kept = (torch.arange(0, count, count // mounts)[:, None] + kept).flatten().to(device)
     # A few environments at a time, since all rays of all would not fit.
-    chosen = Rays(*(in_rows(part) if isinstance(part, Tensor) else part for part in rays))
+    chosen = Rays._make(in_rows(part) if isinstance(part, Tensor) else part for part in rays)
     sampled = []
     for first in range(0, len(chosen.origins), step := max(MAX_RAYS // count, 1)):
-        few = Rays(*(part[first : first + step] if isinstance(part, Tensor) else part for part in chosen))
+        few = Rays._make(part[first : first + step] if isinstance(part, Tensor) else part for part in chosen)
         parts = (*in_torch.in_world(few), in_torch.limits(few)[1])
         sampled.append([x.expand(len(few.origins), count, *x.shape[2:])[:, kept].cpu() for x in parts])
     origins, directions, far = map(torch.cat, zip(*sampled, strict=True))

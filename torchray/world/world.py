@@ -134,7 +134,7 @@ class World(DeviceModule):
         return kept(outputs, in_torch.measured(rays, hits), into)
 
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None, headroom: float) -> Tensors:
-        given = dict(zip(Rays._fields, rays, strict=True))
+        given: dict[str, Any] = dict(zip(Rays._fields, rays, strict=True))
         given.update(outputs=" ".join(outputs), variants=poses.variants, kernel_name=self.kernel, headroom=headroom)
         query = (*self._geometry(), poses.pos, poses.quat, *[given[name] for name in _AFTER_POSES])
         if into is None:
