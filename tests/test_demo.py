@@ -14,7 +14,7 @@ def test_the_demo_reports_its_rate_and_draws_the_terrain(robot, request, tmp_pat
     assert status(["demo", "--envs", "3", "--steps", "5", "--output", tmp_path / "depth.png", *own]) == 0
     said = capsys.readouterr()
     assert "million rays a second" in said.out
-    assert "compiled into one graph" in said.out
+    assert "in one compiled graph" in said.out
     assert "warning" not in said.err
     depth = np.array(Image.open(tmp_path / "depth.png").convert("L"), float)[-READING_HEIGHT:]
     lanes = [lane[:, 4 : WIDTH - 4] for lane in np.array_split(depth, 3, axis=1)]

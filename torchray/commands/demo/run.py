@@ -95,7 +95,7 @@ def run(
     print(f"{steps} steps of {lens.width} x {lens.height} pixels took {elapsed:.1f} s, {acting:.2f} s without physics.")
     print(
         f"{steps * envs * lens.width * lens.height / acting / 1e6:.1f} million rays a second, with a randomised "
-        f"camera, noise, latency, blur, a history of 8 and the policy, {'eagerly' if eager else 'compiled into one graph'}."
+        f"camera, noise, latency, blur, history and policy, {'eagerly' if eager else 'in one compiled graph'}."
     )
     picture(perception, simulations.state().to(device), drawn).save(output)
     print(f"Wrote {output}: the robots, and their depth images, in which near is bright and far is dark.")
