@@ -38,7 +38,8 @@ TOLERANCE = 1e-4
 
 def height_scan(scene, num_envs):
     grid = patterns.grid(size=(1.6, 1.0), resolution=0.1)
-    return torchray.HeightScan(scene.select(groups=[0]), torchray.Mount("robot/trunk"), grid, max_distance=5)
+    scan = torchray.HeightScan(scene.select(groups=[0]), torchray.Mount("robot/trunk"), grid, max_distance=5)
+    return torchray.Pipeline(scan, nn.Branch(actor=[nn.History(2)], critic=[]), num_envs=num_envs)
 
 
 def go1(replaced):
@@ -52,8 +53,9 @@ def go1(replaced):
     if replaced:
         replace_ray_sensors(cfg)
         cfg.scene.sensors += (TorchraySensorCfg("scan", height_scan),)
-        term = ObservationTermCfg(func=observation, params={"sensor_name": "scan"})
-        cfg.observations["ours"] = ObservationGroupCfg({"scan": term})
+        for group, branch in (("ours", "critic"), ("past", "actor")):
+            term = ObservationTermCfg(func=observation, params={"sensor_name": "scan", "key": branch})
+            cfg.observations[group] = ObservationGroupCfg({"scan": term})
     return ManagerBasedRlEnv(cfg, "cpu")
 
 
@@ -87,10 +89,11 @@ def test_the_go1_task_is_unchanged_and_mjlab_refits_no_tree(monkeypatch):
     for ours, theirs in zip(actual, expected, strict=True):
         for group in ("actor", "critic", "scan"):
             close(ours[group], theirs[group], TOLERANCE)
-        # A ray that starts under a height field is a miss to mjlab, and meets the field's base in a HeightScan.
+        # A ray that starts under a height field is a miss to mjlab, and reads the ground above in a HeightScan.
         seen = theirs["scan"] < 5
         assert seen.float().mean() > 0.9
         close(ours["ours"][seen], theirs["scan"][seen], TOLERANCE)
+        assert torch.equal(ours["past"][:, 187:], ours["ours"])
         torch.testing.assert_close(ours["others"], theirs["others"], rtol=0, atol=1e-5)
     assert any(frame["others"][2].any() for frame in expected if frame["others"]), "no episode timed out"
     assert (expected[-1]["scan"].std(1) > 0.005).sum() >= 4

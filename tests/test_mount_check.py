@@ -161,3 +161,20 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(TorchrayError, match=message):
             check_mount(*arguments)
+
+
+@pytest.mark.parametrize("shape", ["box", "mesh"])
+def test_a_sensor_inside_its_own_body_warns_as_it_is_built(shape):
+    hull = torchray.Mesh(CUBE_VERTICES / 10, CUBE_FACES) if shape == "mesh" else shape
+    size = [None if shape == "mesh" else (0.1, 0.1, 0.1)]
+    scene = torchray.Scene.from_arrays([hull], size=size, pos=[(0.3, 0, 0)], body=[1], geom_names=["hull"])
+
+    def build(x=0.3, seen=scene, **options):
+        lens = torchray.Pinhole.from_fov(width=4, height=4, horizontal_deg=60)
+        return torchray.DepthCamera(seen, torchray.Mount(1, pos=(x, 0, 0)), lens, max_distance=5, **options)
+
+    with pytest.warns(MountWarning, match="sits inside geom 'hull'") as caught:
+        build()
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        build(0.41), build(min_distance=0.2), build(cull_backfaces=True), build(seen=scene.select(exclude_bodies=[1]))

@@ -19,8 +19,9 @@ def exported(module, tmp_path):
 
 def in_onnx_runtime(module, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime", reason="the onnx extra is not installed")
-    torch.onnx.export(module, module.example_inputs(), tmp_path / "stages.onnx", verbose=False)
-    session = onnxruntime.InferenceSession(tmp_path / "stages.onnx")
+    module.save_onnx(tmp_path / "stages.onnx")
+    (file,) = tmp_path.iterdir()
+    session = onnxruntime.InferenceSession(file.read_bytes())
     return lambda reading, memory: map(
         torch.from_numpy, session.run(None, {"reading": reading.numpy(), "memory": memory.numpy()})
     )
@@ -73,3 +74,21 @@ def test_holes_that_differ_from_misses_in_training_must_be_named():
     with pytest.raises(TorchrayError, match="holes="):
         pipeline.on_robot()
     close(pipeline.on_robot(holes=0)(torch.tensor([[[0, torch.nan, 7, 2]]]), torch.zeros(1, 1))[0], [0, 0, 5, 2])
+
+
+def test_the_frame_count_passes_what_a_float_can_hold():
+    scan = torchray.HeightScan(SCENE, torchray.Mount(1), [(0, 0)], max_distance=9)
+    module = Pipeline(scan, nn.History(3), num_envs=1).on_robot()
+    _, memory = module.example_inputs()
+    memory[0, :2] = torch.tensor([2**20 - 2, 100])
+    for reading in range(1, 7):
+        observation, memory = module(torch.tensor([[float(reading)]]), memory)
+    close(observation.flatten(), [4, 5, 6])
+
+
+def test_a_branch_is_chosen_by_name_and_scripting_is_refused():
+    scan = torchray.HeightScan(SCENE, torchray.Mount(1), [(0, 0)], max_distance=9)
+    module = Pipeline(scan, nn.Branch(actor=[nn.Normalize(0, 4)], critic=[]), num_envs=1).on_robot(branch="actor")
+    close(module(torch.ones(1, 1), module.example_inputs()[1])[0], 0.25)
+    with pytest.raises(torchray.UnsupportedError, match=r"torch\.export"):
+        torch.jit.script(module)

@@ -180,3 +180,16 @@ def test_bad_input_names_its_cause(env, backend):
     }.items():
         with pytest.raises(TorchrayError, match=message):
             RayObservations(**{"env": env, "groups": {"rays": sensor}, "poses": backend} | change).get_observations()
+
+
+def test_branches_are_groups_of_one_run(env, backend):
+    views = torchray.Pipeline(lidar(backend.scene), nn.Branch(actor=[nn.History(3)], critic=[]), num_envs=ENVS)
+    with pytest.raises(TorchrayError, match="choose one"):
+        RayObservations(env, {"both": views}, poses=backend)
+    wrapped = RayObservations(env, {"past": views["actor"], "now": views["critic"]}, poses=backend)
+    for _ in range(7):
+        observations, expected = wrapped.step(PUSH)[0], np.array(env.carts.history(3))
+        close(observations["past"], expected.reshape(ENVS, -1), 1e-4)
+        close(observations["now"], expected[:, -1].reshape(ENVS, -1), 1e-4)
+    with pytest.raises(TorchrayError, match="run by the RayObservations"):
+        views(backend.poses())

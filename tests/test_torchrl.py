@@ -205,3 +205,15 @@ def test_each_worker_of_a_parallel_environment_may_have_its_own_transform():
     close(data["range"][:, :, -1, 0, 0], 4 - data["body_pos"][:, :, 1, 0])
     close(data["range"][:, 2, :, 0, 0], 4 - data["body_pos"][:, :3, 1, 0])
     close(data["range"][:, 3, :, 0, 0], 4 - data["body_pos"][:, 3:4, 1, 0])
+
+
+def test_branches_are_nested_observations():
+    base = Corridor()
+    backend, stages = backend_of(base), nn.Branch(actor=[nn.History(3)], critic=[])
+    env = TransformedEnv(
+        base, RayTransform(torchray.Pipeline(lidar(backend.scene, num_envs=3), stages, num_envs=3), poses=backend)
+    )
+    data = env.rollout(8, break_when_any_done=False)
+    assert_follows_mj_ray(data, base.carts.episodes, key=("actor", "range"))
+    assert torch.equal(data["actor", "range"][:, :, -1], data["critic", "range"])
+    check_env_specs(env)

@@ -8,7 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import wraps
-from typing import Any, Self, SupportsIndex
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 import torch
@@ -94,6 +94,9 @@ class Configured(DeviceModule):
                 f"build another with {name}={value!r:.60}"
             )
         super().__setattr__(name, value)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise UnsupportedError("torch.jit.script cannot take torchray's modules; use torch.export or torch.compile")
 
     def stored(self) -> dict[str, Any]:
         """All that the settings do not say. State is given as bytes, since a spawned process would share tensors."""

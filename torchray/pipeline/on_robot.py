@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -131,6 +132,13 @@ class OnRobot(Configured):
     def example_inputs(self, batch: int = 1) -> tuple[Tensor, Tensor]:
         """A blank reading, and the memory that starts an episode."""
         return self.most.new_zeros(batch, *self.shape), self.most.new_zeros(batch, self.memory_size)
+
+    def save_onnx(self, path: str | os.PathLike[str]) -> None:
+        """As one file, with the inputs "reading" and "memory", and the outputs "observation" and "next_memory"."""
+        names = ["observation", "next_memory"]
+        torch.onnx.export(
+            self, self.example_inputs(), checks.path(path), output_names=names, external_data=False, verbose=False
+        )
 
     def forward(self, reading: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         for name, tensor, shape in (("reading", reading, self.shape), ("memory", memory, (self.memory_size,))):
