@@ -15,7 +15,6 @@ import pytest
 import torch
 
 from torchray.commands import cli
-from torchray.sensors.sensor import Sensor
 
 ROOT = Path(__file__).parent.parent
 _sections = (section.splitlines() for section in (ROOT / "tests/api.txt").read_text().split("\n\n"))
@@ -29,7 +28,7 @@ def parameters_of(function):
     for parameter in inspect.signature(function).parameters.values():
         if typing.get_origin(parameter.annotation) is typing.Unpack:
             options = typing.get_args(parameter.annotation)[0].__annotations__
-            found += [inspect.signature(Sensor).parameters[name] for name in options]
+            found += [inspect.signature(function.__base__).parameters[name] for name in options]
         elif parameter.name != "self":
             found.append(parameter)
     return [parameter.replace(annotation=parameter.empty) for parameter in found]

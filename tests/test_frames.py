@@ -146,20 +146,22 @@ def test_nothing_is_read_on_the_host_between_trace_and_policy(device, kind):
     assert ops.data_dependent()
 
 
-def test_a_step_allocates_nothing_that_grows_with_the_history():
-    allocations = []
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("in_arena", [False, True])
+def test_a_step_allocates_nothing_that_grows_with_the_history(in_arena, compiled):
+    largest = []
     for frames in (2, 64):
-        camera = torchray.DepthCamera(
-            on_carrier(FLOOR),
-            torchray.Mount(1),
-            torchray.Pinhole.from_fov(width=32, height=32, vertical_deg=90),
-            max_distance=9,
-        )
-        ring = FrameRing(torchray.Pipeline(camera, nn.History(frames, stride=3), nn.Flatten(), num_envs=2))
-        with Ops() as ops:
+        lens = torchray.Pinhole.from_fov(width=32, height=32, vertical_deg=90)
+        camera = torchray.DepthCamera(on_carrier(FLOOR), torchray.Mount(1), lens, max_distance=9)
+        producer = torchray.Pipeline(camera, nn.History(frames, stride=3), nn.Flatten(), num_envs=2)
+        producer = torchray.Arena({"own": 1, "depth": producer}, num_envs=2) if in_arena else producer
+        ring = FrameRing(torch.compile(producer, fullgraph=True, dynamic=False) if compiled else producer)
+        ring.produce(at_height(1))
+        with torch.profiler.profile(profile_memory=True) as profile:
             ring.produce(at_height(1))
-        allocations.append(max(ops.allocated))
-    assert allocations[0] == allocations[1]
+        events = profile.profiler.kineto_results.events()
+        largest.append(max(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert largest[0] == largest[1] == 2 * 32 * 32 * 4
 
 
 def test_a_frame_refuses_to_be_pickled_and_names_the_way():

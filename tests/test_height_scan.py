@@ -18,6 +18,7 @@ from tests.helpers import (
     scene_of,
 )
 from torchray import HeightField, HeightScan, Mesh, Mount, Scene, TorchrayError, patterns
+from torchray.ops import ground
 
 SLOPE = '<geom type="plane" size="0 0 1" zaxis="-0.1 -0.2 1"/>'
 GRID = patterns.grid(size=(1.6, 1.0), resolution=0.1)
@@ -217,3 +218,10 @@ def test_a_mount_that_points_down_keeps_its_heading_when_its_body_nods(kernel, p
     close(
         scan(kernel, FLOOR, state, [(1, 0)], mount, outputs=["point"])["point"][:, 0], [(1, 0, 0), (1, 0, 0), (0, 1, 0)]
     )
+
+
+@pytest.mark.parametrize(("slabs", "height"), [(0, 0.5), (1, -0.5), (6, -5.5), (8, 0.5)])
+def test_without_asking_the_device_a_scan_passes_six_solids(kernel, monkeypatch, slabs, height):
+    monkeypatch.setattr(ground, "_can_ask", lambda tensor: False)
+    world = FLOOR + "".join(box(i, i + 1) for i in range(slabs))
+    close(scan(kernel, world, posed([(0, 0, 0.5), (9, 0, 1)]))["height"][:, 0], [height, 1])

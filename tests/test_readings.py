@@ -218,6 +218,7 @@ def test_a_blurred_pixel_is_valid_only_if_made_of_returns():
         (lambda: through(camera(), nn.Normalize(0, 10), nn.Quantize(0.01)), "metres"),
         (lambda: through(camera(), nn.Normalize(0, 10), nn.Dropout(0.1, band=(0, 1))), "metres"),
         (lambda: through(camera(), Plain(lambda x: x / 10), nn.EdgeHoles(0.1)), "metres"),
+        (lambda: through(camera(), torch.nn.BatchNorm2d(1), nn.Dropout(0.1)), "give it a fill"),
         (lambda: through(camera(), torch.nn.Conv2d(1, 1, 3, padding=1), nn.Dropout(0.1)), "give it a fill"),
         (
             lambda: through(camera(outputs=["depth", "geom_id"]), nn.Flatten(), nn.Dropout(0.1)),

@@ -115,6 +115,12 @@ class Clock(DeviceModule):
     def period(self) -> float:
         return self.per_period if self.per_step == 1 else self.per_period / self.per_step
 
+    def restarted(self) -> "Clock":
+        """Another with the same period and phases."""
+        return Clock(
+            self.num_envs, self.period, "random" if self.random_phase else self.phase.cpu().double() / self.per_step
+        )
+
     def reset(self, rows: Rows = None) -> None:
         """Restart these rows at the next step that completes, when their new poses are known."""
         self.pending.logical_or_(row_mask(rows, self.num_envs, self.device))

@@ -74,6 +74,9 @@ class Foreign(Stage):
             if type(self.module).bind is not Stage.bind and declared is not None:
                 self.rescales = declared.unit != given.unit
                 return declared.settle() if self.mixes else declared
+        # What a module with weights makes of metres and of a miss changes as it learns.
+        if list(self.module.parameters()):
+            found = found._replace(miss=None, keeps_unit=False)
         self.rescales = not found.keeps_unit
         if len(found.shape) != len(described.axes):
             described = described.settle().replace(axes=axes_of(found.shape))

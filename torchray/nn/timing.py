@@ -62,8 +62,8 @@ class _Ring(Stage):
         def exchange(name: str, part: Tensor) -> Tensor:
             store = getattr(self, f"past_{name}")
             if tick.into is not None and name not in (*tick.into, SERIAL):
-                unread = tick.ledger.exchange(store, slot, part, slots[:, -1:], None)
-                return unread.expand(-1, self.frames, *part.shape[1:])
+                tick.ledger.exchange(store, slot, part, slots[:, :0], None)
+                return part.new_zeros(()).expand(*slots.shape, *part.shape[1:])
             past = tick.ledger.exchange(store, slot, part, slots, None if tick.into is None else tick.into.get(name))
             if not (part.is_floating_point() and differentiated(part)):
                 return past

@@ -20,6 +20,10 @@ LAYERS_ON_A_GPU = 6
 TOUCH = 1e-3
 
 
+def _can_ask(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def trace(kernel: Kernel, geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, headroom: float) -> None:
     """`min_distance` counts from the true start, and the distance and `max_distance` from the origins as given."""
     kernel(geometry, rays._replace(min_distance=0.0), poses, hits)
@@ -30,7 +34,7 @@ def trace(kernel: Kernel, geometry: Geometry, rays: Rays, poses: Poses, hits: Hi
     covered = ((distance if rays.gain is None else distance / gain) < start) & hits.hit
     if rays.active is not None:
         covered &= rays.active[:, None]
-    if covered.is_cpu and not covered.any():
+    if _can_ask(covered) and not covered.any():
         return
     origins, directions = (part.expand(*covered.shape, 3) for part in in_torch.in_world(rays))
     plain = Rays(origins, normalize(directions, dim=-1), 0.0, headroom, True, active=covered.any(1))
@@ -55,12 +59,12 @@ def _top_of_solid(kernel: Kernel, geometry: Geometry, down: Rays, poses: Poses, 
     )
     hit, layers = covered.repeat(1, 2), list[tuple[Tensor, Tensor]]()
     distance, geom = torch.zeros_like(hit, dtype=torch.float32), torch.full_like(hit, -1, dtype=torch.int32)
-    for _ in range(limits.LIMITS["passes"] if covered.is_cpu else LAYERS_ON_A_GPU + 1):
+    for _ in range(limits.LIMITS["passes"] if _can_ask(covered) else LAYERS_ON_A_GPU + 1):
         onward = both._replace(near=torch.where(hit, distance, layout.HUGE), passed=geom.float(), active=hit.any(1))
         distance, hit, geom = (torch.zeros_like(hit, dtype=OUTPUTS[name][0]) for name in ("distance", "hit", "geom_id"))
         kernel(geometry, onward, poses, Hits(distance, hit, geom_id=geom))
         layers.append((distance, torch.where(hit, geom, -1)))
-        if covered.is_cpu and not hit.any():
+        if _can_ask(hit) and not hit.any():
             break
     (tops, ups), (top_ids, bottom_ids) = (torch.stack(part).chunk(2, -1) for part in zip(*layers, strict=True))
     bottoms, surface = start - ups, torch.full_like(tops[0], start)

@@ -177,7 +177,7 @@ def _check_holes(sensor: Sensor, stages: Sequence[Module], holes: float | None) 
     """A real reading's holes must be able to read what lost returns did in training."""
     source = sensor.source()
     source.prepare(spoilt=True, posed=True)
-    flow = Flow(stages, source.blank(), 1, flat=sensor.flat)
+    flow = Flow(copy.deepcopy(stages), source.blank(), 1, flat=sensor.flat)
     for stage, given in zip(flow.stages.values(), flow.descriptions, strict=False):
         noise = getattr(stage, "module", stage)
         if not isinstance(noise, Noise) or noise.fill is None or _same(noise.fill, given.miss):

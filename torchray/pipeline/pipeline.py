@@ -1,5 +1,6 @@
 """`Pipeline`: sensors and their stages."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -42,16 +43,14 @@ class Lane(Module):
         if sensor.num_envs not in (None, envs):
             raise TorchrayError(f"the sensor has num_envs={sensor.num_envs}, and the pipeline {envs}; make them equal")
         sensor.world.check_envs(envs)
-        self.sensor, timing = sensor.source(), sensor.settings
-        self.clock = Clock(envs, *([timing.get("period", 1), timing.get("phase", 0)] if sensor.clock else [])).to(
-            sensor.device
-        )
+        self.sensor, clock = sensor.source(), sensor.clock
+        self.clock = (Clock(envs) if clock is None else clock.restarted()).to(sensor.device)
         sensor.followers.clocks.add(self.clock)
         stages = self._cast_only_the_crop(stages)
         every = [stage for _, own in leaves(stages) for stage in own]
         posed = any(isinstance(stage, Stage) and not is_ours(type(stage)) for stage in every)
         self.sensor.prepare(spoilt=not all(map(is_passive, every)), posed=posed)
-        ops.check_call(envs, self.sensor.blank().value.numel())
+        ops.check_call(envs, math.prod(self.sensor.shape))
         self.flow = Flow(stages, self.sensor.blank(), envs, flat=sensor.flat, holds=sensor.num_envs is not None)
 
     def _cast_only_the_crop(self, stages: Sequence[Module]) -> Sequence[Module]:

@@ -1,6 +1,7 @@
 """Rays that go on past a hit."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -8,8 +9,8 @@ from torch import Tensor
 from torchray import checks, limits, ops
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
-from torchray.sensors.keyed import Key, Tensors
-from torchray.sensors.raycast import RayCast
+from torchray.sensors.keyed import Tensors
+from torchray.sensors.raycast import CastOptions, RayCast
 from torchray_kernels import layout
 from torchray_kernels.query import Poses, Rays
 
@@ -34,24 +35,10 @@ class MultiHop(RayCast):
         *,
         hops: int,
         max_distance: float,
-        min_distance: float = 0.0,
-        outputs: Iterable[str] = ("distance", "hit"),
         reads: Iterable[str] | None = None,
-        cull_backfaces: bool = False,
-        kernel: str = "auto",
-        allow_approximate: Iterable[str] = (),
-        keys: Mapping[str, Key] | None = None,
+        **options: Unpack[CastOptions],
     ) -> None:
-        super().__init__(
-            scene,
-            max_distance=max_distance,
-            min_distance=min_distance,
-            outputs=outputs,
-            cull_backfaces=cull_backfaces,
-            kernel=kernel,
-            allow_approximate=allow_approximate,
-            keys=keys,
-        )
+        super().__init__(scene, max_distance=max_distance, **options)
         if not callable(accept):
             raise TorchrayError(f"accept must be a function from a dict of results to a bool tensor; got {accept!r}")
         if reads is None:
@@ -95,29 +82,8 @@ class MultiReturn(RayCast):
     A solid has two, its front and its back, unless back faces are culled.
     """
 
-    def __init__(
-        self,
-        scene: Scene,
-        *,
-        returns: int,
-        max_distance: float,
-        min_distance: float = 0.0,
-        outputs: Iterable[str] = ("distance", "hit"),
-        cull_backfaces: bool = False,
-        kernel: str = "auto",
-        allow_approximate: Iterable[str] = (),
-        keys: Mapping[str, Key] | None = None,
-    ) -> None:
-        super().__init__(
-            scene,
-            max_distance=max_distance,
-            min_distance=min_distance,
-            outputs=outputs,
-            cull_backfaces=cull_backfaces,
-            kernel=kernel,
-            allow_approximate=allow_approximate,
-            keys=keys,
-        )
+    def __init__(self, scene: Scene, *, returns: int, max_distance: float, **options: Unpack[CastOptions]) -> None:
+        super().__init__(scene, max_distance=max_distance, **options)
         self.returns = limits.passes("returns", returns)
         self._traced = tuple(dict.fromkeys(["distance", "hit", "geom_id", *self.outputs]))
 

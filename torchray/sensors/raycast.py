@@ -1,6 +1,7 @@
 """`RayCast`: any rays, in the world frame."""
 
 from collections.abc import Iterable, Mapping
+from typing import TypedDict
 
 from tensordict import TensorDictBase
 
@@ -13,6 +14,15 @@ from torchray.world.world import POSE_KEYS, world_of
 from torchray_kernels.query import Poses, Rays
 
 RAY_KEYS = ("origins", "directions")
+
+
+class CastOptions(TypedDict, total=False):
+    min_distance: float
+    outputs: Iterable[str]
+    cull_backfaces: bool
+    kernel: str
+    allow_approximate: Iterable[str]
+    keys: Mapping[str, Key] | None
 
 
 def checked_range(min_distance: float, max_distance: float) -> tuple[float, float]:

@@ -185,13 +185,8 @@ class Sensor(KeyedModule):
 
     def source(self) -> Self:
         """A copy for a pipeline, which has the clock and the stages. Mounts that are tensors stay shared."""
-        shared = [*(self.rig.live_mounts or ()), self._given]
-        memo = {id(part): part for part in shared} | {
-            id(self.clock): None,
-            id(self.flow): None,
-            id(self.followers): None,
-        }
-        return copy.deepcopy(self, memo)
+        shared = {id(part): part for part in (*(self.rig.live_mounts or ()), self._given)}
+        return copy.deepcopy(self, shared | dict.fromkeys(map(id, (self.clock, self.flow, self.followers))))
 
     def renames(self) -> dict[str, Key]:
         """Those that were asked for, at construction or since."""
