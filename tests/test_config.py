@@ -154,7 +154,7 @@ def test_rpy_is_about_the_fixed_axes():
         ({"version": 2}, "format 2"),
         ({"stages": [{"type": "Histroy"}]}, "nearest are 'History'"),
         ({"stages": [{"type": "History", "frame": 2}]}, "History cannot be built.*frame"),
-        ({"stages": [{"type": "pathlib:Path"}]}, "no type matches"),
+        ({"stages": [{"type": "pathlib:Path"}]}, "is no torch.nn.Module"),
         ({"stages": [{"type": "nowhere:Stage"}]}, "cannot be imported"),
     ],
 )
@@ -166,3 +166,34 @@ def test_bad_configs_name_the_cause(change, message):
 def test_what_a_config_cannot_hold_is_refused():
     with pytest.raises(torchray.UnsupportedError, match="Plain's function is a function"):
         Pipeline(pipelines()[1].settings["sensor"], Plain(lambda x: x), num_envs=2).config()
+
+
+class Scaled(nn.Stage):
+    def __init__(self, factors):
+        super().__init__()
+        self.factors = factors
+
+    def step(self, reading, tick):
+        return reading.replace(value=reading.value * self.factors[0])
+
+
+def test_specs_see_into_hydras_lists_and_into_modules():
+    def pipeline(factors, inner):
+        return Pipeline(pipelines()[1].settings["sensor"], Scaled(factors), torch.nn.Sequential(inner), num_envs=2)
+
+    saved = pipeline(OmegaConf.create([5, 2]), torch.nn.ReLU())
+    pipeline([5, 2], torch.nn.ReLU()).load_state_dict(saved.state_dict())
+    assert saved.config()["stages"][0]["factors"] == [5, 2]
+    for other, message in ((pipeline([1, 2], torch.nn.ReLU()), "factors"), (pipeline([5, 2], torch.nn.Tanh()), "Tanh")):
+        with pytest.raises(TorchrayError, match=message):
+            other.load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    "beams", [patterns.mid360(frames=2), patterns.Beams([0.0, 0.1, 0.2], [[0.0], [0.3]], firing=[[0] * 3] * 2)]
+)
+def test_a_patterns_config_is_short(beams):
+    pipeline = Pipeline(Lidar(SEEN, Mount(1), beams, max_distance=9, num_envs=2), num_envs=2)
+    config = pipeline.config() | {"stages": [{"type": "torch.nn:Identity"}, {"type": "torch.nn.Identity"}]}
+    assert len(json.dumps(config)) < 700
+    assert (outputs(torchray.from_config(config, SCENE)) == outputs(pipeline)).all()

@@ -311,8 +311,12 @@ def test_one_stage_in_two_pipelines_has_two_states():
     )
 
 
-def test_a_held_frame_keeps_the_noise_of_a_plain_module():
-    found = heights(Pipeline(scan(num_envs=1, period=2), Plain(lambda x: x + torch.rand_like(x)), num_envs=1), [1] * 4)
+@pytest.mark.parametrize(
+    "module",
+    [Plain(lambda x: x + torch.rand_like(x)), Plain(lambda x: x + np.random.default_rng().random()), torch.nn.RReLU()],
+)
+def test_a_held_frame_keeps_the_noise_of_a_plain_module(module):
+    found = heights(Pipeline(scan(num_envs=1, period=2), nn.Normalize(0, 2, to=(0, -1)), module, num_envs=1), [1] * 4)
     assert found[0] == found[1] != found[2] == found[3]
 
 
@@ -342,3 +346,61 @@ def test_the_op_writes_the_points_that_a_reading_would_work_out(kernel, frame, d
         torch.manual_seed(3)
         found.append(run(Pipeline(sensor, *stages, num_envs=2).to(kernel.device), state))
     close(found[0]["point"], found[1]["point"], 1e-4)
+
+
+class Step(nn.Stage):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.last = function, None
+
+    def bind(self, description):
+        self.seen = nn.State(description.shape, torch.bool)
+        return description
+
+    def step(self, reading, tick):
+        return self.function(self, reading, tick)
+
+
+def leak(self, reading, tick):
+    self.last = reading.value if self.last is None else (self.last + reading.value) / 2
+    return reading.replace(value=self.last)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda _, r, t: r.lose(t.chance(0.5, 12, 16)), "Step gives .* broadcasts"),
+        (lambda _, r, t: r.lose(t.chance(0.5)), "Step cannot take"),
+        (lambda _, r, t: r.replace(value=torch.where(t.reset, 0, r.value)), "Step cannot take"),
+        (leak, "one episode's frames in the next"),
+        (lambda _, r, t: r.replace(value=t.recall(nn.State([1, 12, 16]))), "attribute of its stage"),
+        (lambda _, r, t: setattr(r, "value", 0), r"reading\.replace"),
+        (lambda _, r, t: r.map(lambda x: 2 * x), "torch.int64"),
+    ],
+)
+def test_a_careless_stage_is_refused_at_construction(function, message):
+    with pytest.raises(TorchrayError, match=message):
+        Pipeline(camera(), Step(function), num_envs=16)
+
+
+def test_what_a_stage_only_loses_stays_in_metres_and_what_it_rescales_does_not():
+    sensor = camera(outputs=["depth", "geom_id", "point"])
+    out = through(sensor, Step(lambda _, r, t: r.lose(r.output("geom_id") == 1)), nn.RangeNoise(0.01))
+    assert out["geom_id"].unique().tolist() == [-1, 0]
+    out = through(sensor, Step(lambda _, r, t: r.replace(value=r.value / 10)), nn.Dropout(0.5))
+    close(out["depth"][~out["valid"]], 1)
+    close(out["point"][:, :1][out["valid"]], 10 * out["depth"][out["valid"]])
+
+
+def test_a_state_of_bools_exports(tmp_path):
+    from tests.test_on_robot import in_onnx_runtime
+
+    def ever_seen(self, reading, tick):
+        return reading.replace(value=tick.keep(self.seen, tick.recall(self.seen) | reading.valid).float())
+
+    robot = Pipeline(scan(), Step(ever_seen), num_envs=1).on_robot()
+    step, memory, seen = in_onnx_runtime(robot, tmp_path), robot.example_inputs()[1], []
+    for height in (torch.nan, 1, torch.nan):
+        observation, memory = step(torch.tensor([[float(height)]]), memory)
+        seen.append(observation.item())
+    assert seen == [0, 1, 1]

@@ -293,7 +293,9 @@ def test_a_stage_on_its_own_is_pickled_with_its_frames():
     close(pickle.loads(pickle.dumps(stage))(torch.zeros(1, 1)).flatten(), [1, 0])
 
 
-@pytest.mark.parametrize(("period", "phase"), [(50 / 30, 0), (2.5, 0.5), (0.1 / 0.02, 0), (1 / 0.3, 3), (1.0, 0)])
+@pytest.mark.parametrize(
+    ("period", "phase"), [(50 / 30, 0), (2.5, 0.5), (3, 1.5), (50 / 30, 0.5), (0.1 / 0.02, 0), (1 / 0.3, 3), (1.0, 0)]
+)
 def test_a_period_need_not_be_whole_and_fresh_marks_each_frame(period, phase):
     sensor, steps = scan(num_envs=1, period=period, phase=phase, outputs=["height", "fresh"]), np.arange(90)
     outputs = torch.stack([run(sensor, at(step + 1)) for step in steps])
@@ -371,6 +373,8 @@ def test_branches_and_sensors_reach_an_arena_and_a_ring(way):
         (lambda: Pipeline([scan(), scan(outputs=["point"])], num_envs=1), "key 'valid'"),
         (lambda: Pipeline([scan(keys={"height": "a"}), scan(keys={"height": ("a", "b")})], num_envs=1), "key 'a'"),
         (lambda: scan(keys={"height": "body_pos"}), "key 'body_pos'"),
+        (lambda: Pipeline(scan(), scan(), num_envs=1), r"Pipeline\(\[a, b\]"),
+        (lambda: nn.Branch([], []), "by name"),
         (lambda: Pipeline([], num_envs=1), "starts with"),
         (
             lambda: Arena({"both": Pipeline(scan(), nn.Branch(a=[], b=[]), num_envs=1)}, num_envs=1),

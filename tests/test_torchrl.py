@@ -217,3 +217,10 @@ def test_branches_are_nested_observations():
     assert_follows_mj_ray(data, base.carts.episodes, key=("actor", "range"))
     assert torch.equal(data["actor", "range"][:, :, -1], data["critic", "range"])
     check_env_specs(env)
+
+
+def test_an_unbatched_environment_observes_fresh():
+    base = Corridor([100], batch=())
+    sensor = lidar(backend_of(base).scene, num_envs=1, period=2, outputs=["range", "fresh"])
+    data = TransformedEnv(base, RayTransform(sensor)).rollout(4)
+    assert data["fresh"].tolist() == [True, False, True, False]

@@ -36,7 +36,8 @@ def number(name: str, value: Any, *, least: float = -math.inf, most: float = mat
     except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not math.isfinite(result) or not least <= result <= most:
-        raise TorchrayError(f"{name} must be a finite number{_bounds(least, most)}; got {value!r:.200}")
+        text = "the text " * isinstance(value, str)
+        raise TorchrayError(f"{name} must be a finite number{_bounds(least, most)}; got {text}{value!r:.200}")
     return result
 
 

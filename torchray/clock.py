@@ -12,7 +12,7 @@ from torch import Tensor
 from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.ledger import Dice, Ledger, commit
-from torchray.module import DeviceModule, by_row
+from torchray.module import DeviceModule, by_rows
 from torchray.rows import Rows, row_mask
 
 TIME_KEYS = ("reset", "step", "due")
@@ -34,6 +34,11 @@ class State(DeviceModule):
     def allocate(self, envs: int) -> None:
         limits.check("a stage's state", 2 * envs * math.prod(self.shape), "stored values")
         self.before, self.latest = (self.hold(name, (envs, *self.shape), self.dtype) for name in ("before", "latest"))
+
+    def checked(self) -> "State":
+        if not self.held:
+            raise TorchrayError("an nn.State must be an attribute of its stage, or in a ModuleList, by the end of bind")
+        return self
 
 
 class Tick(NamedTuple):
@@ -68,14 +73,14 @@ class Tick(NamedTuple):
 
     def recall(self, state: State, first: Tensor | float = 0) -> Tensor:
         """What was kept at the frame before, or `first` in an episode's first frame."""
-        before = self.ledger.update(state.before, self.advance, self.ledger.read(state.latest))
-        return torch.where(by_row(self.frame == 0, before), first, before).to(before.dtype)
+        before = self.ledger.update(state.checked().before, self.advance, self.ledger.read(state.latest))
+        return by_rows(self.frame == 0, first, before).to(before.dtype)
 
     def keep(self, state: State, value: Tensor) -> Tensor:
         """Keeps `value` for the next frame to recall, and returns it."""
         if value.shape[1:] != state.shape:
             raise TorchrayError(f"this state has the shape {list(state.shape)} a row; got {list(value.shape[1:])}")
-        self.ledger.put(state.latest, value)
+        self.ledger.put(state.checked().latest, value)
         return value
 
     def by_steps(self) -> "Tick":
@@ -99,7 +104,7 @@ class Clock(DeviceModule):
         self.per_period, self.per_step = steps.numerator, steps.denominator
         self.random_phase = isinstance(phase, str) and bool(checks.choice("phase", phase, ["random"]))
         phases = np.zeros(()) if self.random_phase else checks.array("phase", phase, (envs,) * bool(np.ndim(phase)))
-        ticks = np.round(phases * self.per_step).astype(np.int64)
+        ticks = np.floor(phases * self.per_step + 1e-6).astype(np.int64)
         if (phases < 0).any() or (ticks >= self.per_period).any():
             raise TorchrayError(f"phase must be from 0 to below the period, {float(steps):g}; got {phase!r:.200}")
         self.phase = self.own(torch.tensor(np.broadcast_to(ticks, envs)))

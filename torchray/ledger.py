@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torchray.module import BLOCK, by_row, empty
+from torchray.module import BLOCK, by_rows, empty
 from torchray_kernels import hashing
 
 _library = torch.library.Library("torchray", "FRAGMENT")
@@ -132,7 +132,7 @@ class Ledger:
 
     def update(self, held: Tensor, rows: Tensor, fresh: Tensor) -> Tensor:
         """Take `fresh` into the masked rows. The result is a tensor of its own, with those rows' gradients."""
-        merged = torch.where(by_row(rows, held), fresh, self.read(held))
+        merged = by_rows(rows, fresh, self.read(held))
         self.put(held, merged)
         return merged
 

@@ -82,6 +82,13 @@ def by_row(rows: Tensor, like: Tensor) -> Tensor:
     return rows.reshape(rows.shape[0], *[1] * (like.dim() - 1))
 
 
+def by_rows(rows: Tensor, chosen: Tensor | float, others: Tensor) -> Tensor:
+    mask = by_row(rows, others)
+    if others.dtype == torch.bool:  # ONNX Runtime cannot choose between bools
+        return mask & (chosen.bool() if isinstance(chosen, Tensor) else bool(chosen)) | ~mask & others
+    return torch.where(mask, chosen, others)
+
+
 def differentiated(*tensors: Tensor | None) -> bool:
     """Whether a derivative is being taken through any of them, in either mode."""
     if forward_ad._current_level >= 0:  # noqa: SLF001

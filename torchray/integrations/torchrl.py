@@ -116,7 +116,7 @@ class RayTransform(Transform):
             }
             producer(state, readings, lease=lease)
             for key, reading in readings.items():
-                observed.set(key, reading.view(*observed.batch_size, *reading.shape[1:]))
+                observed.set(key, reading.view((*observed.batch_size, *reading.shape[1:])))
         return observed
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -12,9 +12,10 @@ from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
 from torchray.ledger import stored_mask
 from torchray.module import BLOCK, DeviceModule, differentiated, empty
-from torchray.nn.foreign import Foreign, trial
+from torchray.nn.foreign import Foreign
 from torchray.nn.stage import Stage
 from torchray.nn.timing import History, Hold
+from torchray.nn.trials import trial
 from torchray.nn.values import Flatten
 from torchray.reading import SERIAL, Description, Reading
 from torchray.settings import Configured, is_ours
@@ -29,9 +30,9 @@ class Branch(Configured):
     Stages that follow it are added to every branch.
     """
 
-    def __init__(self, **branches: Module | Sequence[Module]) -> None:
+    def __init__(self, *unnamed: Any, **branches: Module | Sequence[Module]) -> None:
         super().__init__()
-        if not branches:
+        if unnamed or not branches:
             raise TorchrayError("give Branch its lists of stages by name, such as Branch(actor=[nn.d435()], critic=[])")
         self.branches = {name: unnested([stages]) for name, stages in branches.items()}
 
@@ -43,6 +44,8 @@ def unnested(stages: Iterable[Any]) -> tuple[Module, ...]:
     """Lists, and sequences that hold stages, are opened."""
     found: list[Module] = []
     for stage in stages:
+        if isinstance(stage, Module) and "_modules" not in vars(stage):
+            raise TorchrayError(f"{type(stage).__name__}.__init__ must start with super().__init__()")
         inner = list(stage.modules())[1:] if isinstance(stage, Module) else []
         ours = [part for part in inner if isinstance(part, Stage | Branch)]
         if isinstance(stage, list | tuple) or (type(stage) is torch.nn.Sequential and ours):

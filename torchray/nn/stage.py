@@ -1,7 +1,7 @@
 """`Stage`: the one protocol of all that stands between a sensor and the policy."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, SupportsIndex
 
 import torch
@@ -12,7 +12,7 @@ from torchray.clock import Clock, State, Tick
 from torchray.errors import TorchrayError
 from torchray.ledger import Dice, Ledger
 from torchray.reading import Description, Reading, plain_reading
-from torchray.settings import Configured, is_ours
+from torchray.settings import Configured, is_ours, plain
 
 
 class Stage(Configured):
@@ -106,11 +106,13 @@ class Stage(Configured):
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    def plain(value: Any) -> bool:
-        return all(map(plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return all(map(is_plain, value))
+        return isinstance(value, int | float | str)
 
     public = (name for name in vars(module) if name not in ("training", "held") and name[0] != "_")
-    return {name: vars(module)[name] for name in public if plain(vars(module)[name])}
+    return {name: plain(vars(module)[name]) for name in public if is_plain(vars(module)[name])}
 
 
 def need_image(stage: Stage, description: Description) -> tuple[int, int]:

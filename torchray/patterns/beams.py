@@ -1,13 +1,17 @@
 """A LiDAR's table of angles."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
+
+Arguments = ParamSpec("Arguments")
 
 
 class Beams:
@@ -16,6 +20,9 @@ class Beams:
     Azimuth runs anticlockwise from +x, and elevation upward. `origins` [rings, columns, 3] start each beam off
     centre. `firing` [rings, columns] numbers the moments of a sweep from 0; by default each column is one.
     """
+
+    # The preset that made it, and that one's arguments.
+    recipe: tuple[str, dict[str, Any]] | None = None
 
     def __init__(self, azimuth: Any, elevation: Any, *, origins: Any = None, firing: Any = None) -> None:
         limits.check("the pattern", max(map(limits.elements, (azimuth, elevation))), "rays")
@@ -84,6 +91,19 @@ def _axes(values: Any) -> int:
     return np.ndim(values)
 
 
+def preset(make: Callable[Arguments, Beams]) -> Callable[Arguments, Beams]:
+    """A config then holds the call, and not a table of every beam."""
+
+    @wraps(make)
+    def recorded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Beams:
+        beams = make(*args, **kwargs)
+        beams.recipe = make.__name__, {name: np.array(value).tolist() for name, value in kwargs.items()}
+        return beams
+
+    return recorded
+
+
+@preset
 def spinning(*, elevations_deg: Any, columns: int, horizontal_deg: float = 360.0) -> Beams:
     """Rings in the order given, and columns clockwise, so that the range image reads as a panorama.
 

@@ -4,14 +4,16 @@ import numpy as np
 
 from torchray import checks, limits
 from torchray.errors import TorchrayError
-from torchray.patterns.beams import Beams, in_frames, spinning
+from torchray.patterns.beams import Beams, in_frames, preset, spinning
 
 
+@preset
 def vlp16(*, columns: int = 1800) -> Beams:
     """Velodyne VLP-16."""
     return spinning(elevations_deg=np.linspace(15, -15, 16), columns=columns)
 
 
+@preset
 def hdl64e(*, columns: int = 2083) -> Beams:
     """Velodyne HDL-64E: a block of 32 beams a third of a degree apart, over one of 32 half a degree apart."""
     upper = 2 - np.arange(32) / 3
@@ -27,21 +29,25 @@ def _ouster(vertical_deg: float, beams: int, columns: int) -> Beams:
     return spinning(elevations_deg=np.linspace(vertical_deg / 2, -vertical_deg / 2, beams), columns=columns)
 
 
+@preset
 def os0(*, beams: int = 64, columns: int = 1024) -> Beams:
     """Ouster OS0, evenly spaced over 90 degrees. `read_ouster` gives a unit's true angles."""
     return _ouster(90, beams, columns)
 
 
+@preset
 def os1(*, beams: int = 64, columns: int = 1024) -> Beams:
     """Ouster OS1, evenly spaced over 45 degrees. `read_ouster` gives a unit's true angles."""
     return _ouster(45, beams, columns)
 
 
+@preset
 def airy(*, columns: int = 900) -> Beams:
     """RoboSense Airy, as 96 beams evenly spaced over the upper hemisphere."""
     return spinning(elevations_deg=np.linspace(90, 0, 96), columns=columns)
 
 
+@preset
 def mid360(*, points_per_frame: int = 20_000, frames: int = 40) -> Beams:
     """An approximation of the Livox Mid-360: its field of view and rate, and a scan that does not repeat for `frames`.
 

@@ -1,10 +1,10 @@
 """Settings as plain JSON values, and back. An object is a dict of its arguments, with its "type"."""
 
 import dataclasses
-import importlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,10 @@ def from_config(config: Mapping[str, Any] | None = None, scene: Scene | None = N
 def _object(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
     if "type" in settings:
         raise UnsupportedError(f"a config keeps the name 'type' for itself, and {kind.__name__} uses it; rename that")
-    name = kind.__name__ if is_ours(kind) else f"{kind.__module__}:{kind.__qualname__}"
-    return {"type": name, **{key: _written(value, f"{kind.__name__}'s {key}") for key, value in settings.items()}}
+    return {
+        "type": _name_of(kind),
+        **{key: _written(value, f"{kind.__name__}'s {key}") for key, value in settings.items()},
+    }
 
 
 def _written(value: Any, what: str) -> Any:
@@ -72,7 +74,7 @@ def _written(value: Any, what: str) -> Any:
         return {"type": "float", "value": str(value)}
     if value is None or isinstance(value, int | float | str):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence):
         return [_written(item, what) for item in value]
     if isinstance(value, Mapping) and "type" not in value and all(isinstance(key, str) for key in value):
         return {key: _written(item, what) for key, item in value.items()}
@@ -87,7 +89,7 @@ def _written(value: Any, what: str) -> Any:
     if isinstance(value, Pinhole | Randomization):
         return _object(type(value), dataclasses.asdict(value))
     if isinstance(value, patterns.Beams):
-        return _object(patterns.Beams, value.settings)
+        return {"type": value.recipe[0], **value.recipe[1]} if value.recipe else _object(patterns.Beams, value.settings)
     if type(value) is torch.nn.Sequential:
         return _object(torch.nn.Sequential, {"args": list(value)})
     if isinstance(value, Module):
@@ -147,6 +149,8 @@ def _build(value: Any, scene: Scene, envs: int | None) -> Any:
     if not isinstance(value, Mapping):
         return value
     settings = {name: _build(item, scene, envs) for name, item in value.items() if name != "type"}
+    if "_target_" in value:
+        raise TorchrayError(f"{value['_target_']} is named by a _target_, which is Hydra's; here its key is 'type'")
     if "type" not in value:
         return settings
     make = _MAKERS.get(value["type"]) or _module_class(value["type"])
@@ -163,19 +167,28 @@ def _build(value: Any, scene: Scene, envs: int | None) -> Any:
 
 def _module_class(name: Any) -> type[Module]:
     """Ours by their names, and others as "package.module:Class". Nothing but a module is ever constructed."""
-    home, _, qualified = str(name).rpartition(":")
 
     def known(kind: type[Module] = Module) -> Iterator[type[Module]]:
         for child in kind.__subclasses__():
             yield child
             yield from known(child)
 
-    if home and not any(kind.__module__ == home for kind in known()):
-        try:
-            importlib.import_module(home)
-        except ImportError as error:
-            raise TorchrayError(f"the config's {name} cannot be imported: {error}") from None
-    here = {kind.__qualname__: kind for kind in known() if (kind.__module__ == home if home else is_ours(kind))}
-    if qualified not in here:
-        raise checks.unknown_name("type", str(name), [*here, *([] if home else _MAKERS)])
-    return here[qualified]
+    # By their own names first, which also finds those that no import does.
+    classes = {_name_of(kind): kind for kind in known()}
+    if name in classes:
+        return classes[name]
+    if not isinstance(name, str) or not {".", ":"} & set(name):
+        raise checks.unknown_name(
+            "type", str(name), [*nn.__all__, *_MAKERS, "DepthCamera", "Lidar", "HeightScan", "Mount"]
+        )
+    try:
+        kind = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise TorchrayError(f"the config's {name} cannot be imported: {error}") from None
+    if not (isinstance(kind, type) and issubclass(kind, Module)):
+        raise TorchrayError(f"the config's {name} is no torch.nn.Module")
+    return kind
+
+
+def _name_of(kind: type) -> str:
+    return kind.__name__ if is_ours(kind) else f"{kind.__module__}:{kind.__qualname__}"

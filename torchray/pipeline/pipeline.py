@@ -10,7 +10,7 @@ from torch import Tensor, no_grad, stack
 from torch.nn import Module, ModuleList
 
 from torchray import limits, ops
-from torchray.clock import TIME_KEYS, Clock
+from torchray.clock import TIME_KEYS, Clock, State
 from torchray.contract import Capabilities
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
@@ -23,7 +23,7 @@ from torchray.pipeline.on_robot import OnRobot, for_robot
 from torchray.pipeline.producer import Lease, Producer
 from torchray.rows import Rows
 from torchray.sensors.camera import DepthCamera
-from torchray.sensors.keyed import MASKS, Key, Tensors, as_tuple, checked_key, renamed
+from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, as_tuple, checked_key, renamed
 from torchray.sensors.sensor import Sensor
 from torchray.settings import is_ours
 
@@ -33,6 +33,10 @@ class Output(NamedTuple):
 
     pipeline: "Pipeline"
     key: Key
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pipeline.specs[self.key].shape
 
 
 class Lane(Module):
@@ -91,6 +95,11 @@ class Pipeline(Producer):
             raise TorchrayError(f"a pipeline's sensors must be on one device; got {sorted(map(str, devices))}")
         self.num_envs, self._sensors = limits.environments(num_envs), sensors
         self._stages = unnested([*modules, stages])
+        for stage in self._stages:
+            if isinstance(stage, KeyedModule):
+                raise TorchrayError(
+                    f"a {type(stage).__name__} is no stage; give several sensors as Pipeline([a, b], ...)"
+                )
         self.to(devices.pop())
         self.lanes = ModuleList(Lane(one, self._stages, self.num_envs) for one in sensors)
         reads, usable = [], {"body_pos", "body_quat"}
@@ -159,11 +168,7 @@ class Pipeline(Producer):
 
     def _spec(self, index: int, branch: Path) -> dict[str, Any]:
         lane = self.lanes[index]
-        stages = [
-            {"type": type(stage).__name__, **(stage.spec() if isinstance(stage, Stage) else plain_attributes(stage))}
-            for stage in dict(leaves(self._stages))[branch]
-            if not is_simulated(stage)
-        ]
+        stages = [_spec_of(stage) for stage in dict(leaves(self._stages))[branch] if not is_simulated(stage)]
         shape = lane.flow.specs[(*branch, lane.sensor.outputs[0])].shape
         return {"shape": shape, "sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": stages}
 
@@ -245,6 +250,12 @@ class Pipeline(Producer):
             own = None if into is None else {path: x for (of, path), x in into.items() if of == index}
             outputs.update({(index, path): x for path, x in lane.flow(reading, own).items()})
         return outputs
+
+
+def _spec_of(stage: Module) -> dict[str, Any]:
+    own = stage.spec() if isinstance(stage, Stage) else plain_attributes(stage)
+    inner = [_spec_of(part) for part in stage.children() if not isinstance(part, State | Clock)]
+    return {"type": type(stage).__name__, **own, **({"modules": inner} if inner and "type" not in own else {})}
 
 
 def only_output(source: Pipeline | Output, what: str) -> Output:

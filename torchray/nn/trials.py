@@ -1,0 +1,161 @@
+"""Trials of a stage at construction, on copies of it. Run them under `fork_rng`."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchray.clock import Clock, Tick
+from torchray.errors import TorchrayError
+from torchray.ledger import Ledger
+from torchray.nn.stage import Stage
+from torchray.reading import Description, Reading
+
+# A module that draws random numbers is taken to move elements in one way if it does so under this many seeds.
+SEEDS = 16
+# Results that stay this near to their inputs, as a fraction, are a bias or noise and still metres.
+NEAR = 0.15
+
+
+def _name(stage: Stage) -> str:
+    return type(getattr(stage, "module", stage)).__name__
+
+
+def _stepped(stage: Stage, reading: Reading, tick: Tick) -> Reading:
+    try:
+        return stage.step(reading.replace(value=reading.value.clone(), valid=reading.valid.clone(), tick=tick), tick)
+    except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+        found = f"{reading.value.dtype} [envs, {', '.join(map(str, reading.value.shape[1:]))}]"
+        hint = "; a reading is changed with reading.replace(value=...)" * ("can't set" in str(error))
+        raise TorchrayError(
+            f"the stage {_name(stage)} cannot take {found}, tried with {len(reading.value)} for envs: {error}{hint}"
+        ) from error
+
+
+def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
+    """The stage as a function of one environment, at an episode's start."""
+    twin = copy.deepcopy(stage).eval()
+
+    def run(reading: Reading) -> Reading:
+        twin.allocate(1, example)
+        tick = Clock(1).to(example.value.device)(1, {}, Ledger())
+        tick.dice.key = torch.ones((1, 2), dtype=torch.int32, device=example.value.device)
+        return _stepped(twin, reading, tick)
+
+    return run
+
+
+def rehearse(stage: Stage, example: Reading) -> bool:
+    """Refuses a stage that confuses environments or episodes. Returns whether it draws numbers other than the tick's."""
+    device, shape = example.value.device, trial(stage, example)(example).value.shape[1:]
+    # Of a size that no other axis has, so that a slip in broadcasting cannot fit.
+    envs = next(size for size in range(5, 99) if size not in (*example.value.shape, *shape))
+    pixels, frame = ({name: x.expand(envs, *x.shape[1:]) for name, x in part.items()} for part in example[3:5])
+    batch = example.replace(valid=example.valid.expand(envs, *example.valid.shape[1:]), pixels=pixels, frame=frame)
+    base = _varied(example.value, example.description).expand(envs, *example.value.shape[1:])
+
+    def second_episode(first: float, seed: int = 0, training: bool = False) -> Tensor:
+        twin, clock = copy.deepcopy(stage).train(training), Clock(envs).to(device)
+        twin.allocate(envs, example)
+        _seed(seed, device)
+        for scale, restarts in ((first, True), (first, False), (1, True)):
+            clock.reset(None if restarts else [])
+            tick = clock(envs, {}, ledger := Ledger())
+            tick.dice.key = torch.arange(2 * envs, dtype=torch.int32, device=device).view(envs, 2)
+            value = _stepped(twin, batch.replace(value=(scale * base).to(example.value.dtype)), tick).value
+            ledger.commit([])
+            if value.shape != (envs, *shape):
+                raise TorchrayError(
+                    f"the stage {_name(stage)} gives {[1, *shape]} for one environment, but {list(value.shape)} for "
+                    f"{envs} or at a later step; keep the environments first and the shape fixed, and check what broadcasts"
+                )
+        return value.double().nan_to_num()
+
+    usual = second_episode(0.5)
+    if not torch.allclose(usual, second_episode(0.5)):
+        return True
+    if not torch.allclose(usual, second_episode(0.9)):
+        raise TorchrayError(
+            f"the stage {_name(stage)} shows one episode's frames in the next; "
+            "make it an nn.Stage that keeps its state in an nn.State, with tick.recall and tick.keep"
+        )
+    return not torch.allclose(second_episode(0.5, 0, True), second_episode(0.5, 1, True))
+
+
+def _varied(like: Tensor, described: Description) -> Tensor:
+    """Values within the sensor's range that all differ."""
+    reach = described.reach if described.unit == "m" and described.reach else 1.0
+    index = torch.arange(1, like.numel() + 1, dtype=torch.float64, device=like.device).reshape(like.shape)
+    return (0.02 + 0.96 * (index * (5**0.5 - 1) / 2 % 1)) * reach
+
+
+class Found(NamedTuple):
+    shape: tuple[int, ...]
+    sources: Tensor | None  # the one element that each result depends on, if there is just one
+    miss: float | None
+    keeps_unit: bool
+
+
+def is_identity(sources: Tensor) -> bool:
+    return torch.equal(sources.flatten(), torch.arange(sources.numel(), device=sources.device))
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    """Not `torch.manual_seed`, which also seeds the devices whose generators were not forked."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def study(function: Callable[[Tensor], Tensor], like: Tensor, described: Description, random: bool) -> Found:
+    """What it does to the elements of its input. `random` is what `rehearse` found."""
+
+    def run(value: Tensor, seed: int = 0) -> Tensor:
+        _seed(seed, like.device)
+        return function(value.to(like.dtype))[0]
+
+    count, base = like.numel(), _varied(like, described)
+    index = torch.arange(count, device=like.device).reshape(like.shape)
+    spoilt = math.nan if like.is_floating_point() else 12345
+
+    def touched(elements: Tensor, plain: Tensor, seed: int = 0) -> Tensor:
+        changed = run(base.masked_fill(elements, spoilt), seed)
+        return (changed != plain) & ~(changed.isnan() & plain.isnan()) if repeats else changed.isnan()
+
+    plain = run(base)
+    repeats = torch.equal(plain.nan_to_num(), run(base).nan_to_num())
+    # Each bit of an element's number splits the input in two, and a result with one source follows one half alone.
+    sources: Tensor | None = torch.zeros_like(plain, dtype=torch.int64)
+    for bit in range(max(count - 1, 1).bit_length()):
+        upper = (index >> bit & 1).bool()
+        high, low = touched(upper, plain), touched(~upper, plain)
+        if (high & low).any() or (plain.shape != like.shape[1:] and not (high | low).all()):
+            sources = None
+            break
+        # One that shows no change, as a comparison may not, is taken to stay in place.
+        high = high | ~low & upper[0] if plain.shape == like.shape[1:] else high
+        sources = sources | high.long() << bit  # type: ignore[operator]
+    for seed in range(1, SEEDS if random and sources is not None else 0):
+        half = base > base.median()
+        if sources is not None and (touched(half, run(base, seed), seed) & ~half.flatten()[sources]).any():
+            sources = None
+    misses = None if described.miss is None else run(torch.full_like(base, described.miss)).double().flatten()
+    steady = misses is not None and torch.allclose(misses, misses[:1], equal_nan=True)
+    return Found(
+        tuple(plain.shape),
+        sources,
+        float(misses[0]) if misses is not None and steady else None,
+        _keeps_unit(run, base, plain, sources),
+    )
+
+
+def _keeps_unit(run: Callable[[Tensor], Tensor], base: Tensor, plain: Tensor, sources: Tensor | None) -> bool:
+    """Whether it leaves some values as they are, as a clamp does, or all of them near to that."""
+    if sources is not None and plain.numel() > 1 and (plain == base.flatten()[sources].to(plain.dtype)).sum() > 1:
+        return True
+    levels = base.max() * torch.tensor([0.2, 0.5, 0.9], device=base.device)
+    results = torch.stack([run(level.expand_as(base)).double().median() for level in levels])
+    return bool(((results - levels).abs() <= NEAR * levels).all() or (results.float() == levels.float()).any())
