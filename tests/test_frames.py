@@ -146,7 +146,7 @@ def test_nothing_is_read_on_the_host_between_trace_and_policy(device, kind):
     assert ops.data_dependent()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("in_arena", [False, True])
 def test_a_step_allocates_nothing_that_grows_with_the_history(in_arena, compiled):
     largest = []

@@ -89,8 +89,8 @@ def test_the_go1_task_is_unchanged_and_mjlab_refits_no_tree(monkeypatch):
     for ours, theirs in zip(actual, expected, strict=True):
         for group in ("actor", "critic", "scan"):
             close(ours[group], theirs[group], TOLERANCE)
-        # A ray that starts under a height field is a miss to mjlab, and reads the ground above in a HeightScan.
-        seen = theirs["scan"] < 5
+        # A ray that starts under a height field or in a step reads the ground above it in a HeightScan alone.
+        seen = (theirs["scan"] < 5) & (ours["ours"] >= 0)
         assert seen.float().mean() > 0.9
         close(ours["ours"][seen], theirs["scan"][seen], TOLERANCE)
         assert torch.equal(ours["past"][:, 187:], ours["ours"])
@@ -243,7 +243,7 @@ def test_mistakes_show_when_the_environment_is_built():
 
     mistakes = {
         "the nearest are 'robot/base'": camera_task(unprefixed),
-        "key must be one of": camera_task(key="range"),
+        "no output or branch 'range'": camera_task(key="range"),
         "add it as a TorchraySensorCfg": camera_task(sensor_name="robot"),
         "make must be a function": camera_task(make=nn.Flatten()),
     }

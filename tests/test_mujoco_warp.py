@@ -98,6 +98,7 @@ def test_a_compiled_native_pipeline_gives_what_our_kernels_do():
             torchray.Mount("base"),
             torchray.patterns.grid(size=(5.92, 5.92), resolution=0.37),
             max_distance=8,
+            lift=3,
             outputs=("height", "point", "body_id"),
             num_envs=3,
             period=2,

@@ -49,7 +49,9 @@ class Agent(torch.nn.Module):
         return self.policy(self.perception(state)["depth"])
 
 
-@pytest.mark.parametrize("reused", [False, True], ids=["fresh states", "one state"])
+@pytest.mark.parametrize(
+    "reused", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["fresh states", "one state"]
+)
 def test_pipeline_and_policy_compile_once(device, reused):
     agent, counter = Agent().to(device), CompileCounterWithBackend("inductor")
     compiled, state = torch.compile(copy.deepcopy(agent), fullgraph=True, backend=counter), random_state(device)

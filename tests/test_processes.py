@@ -51,6 +51,7 @@ def test_the_triton_path_needs_neither_warp_nor_mujoco():
     assert python("-c", blocked + CAST + "print(distance(kernel='triton'))", TRITON_INTERPRET="1").stdout == "2.0\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option", ["--cpu-flags=-target-cpu haswell", "--cpu-flags=", "--bounds-checks"], ids=["avx2", "sse2", "debug"]
 )

@@ -150,7 +150,13 @@ def test_every_output_is_whole_and_copies_agree(seed):
         assert_whole(expected[nest], torch.stack(states)["reset"], shaky)
 
 
-@pytest.mark.parametrize(("seed", "backend"), [(4, "inductor"), *((seed, "aot_eager") for seed in (0, 1, 2, 3))])
+@pytest.mark.parametrize(
+    ("seed", "backend"),
+    [
+        *((seed, "aot_eager") for seed in range(4)),
+        *(pytest.param(seed, "inductor", marks=pytest.mark.slow) for seed in (3, 4)),
+    ],
+)
 def test_compiled_agrees_with_eager(seed, backend):
     (pipeline, _), states = random_pipeline(seed), states_of(seed)
     compiled = torch.compile(copy.deepcopy(pipeline), fullgraph=True, backend=backend)

@@ -49,6 +49,11 @@ class Plain(torch.nn.Module):
         return self.function(x)
 
 
+class WhileTraining(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.rand_like(x) if self.training else x
+
+
 class Flip(nn.Stage):
     def step(self, reading, tick):
         return reading.replace(value=reading.value.flip(-2), valid=reading.valid.flip(-2))
@@ -256,7 +261,9 @@ def scan(**options):
     return HeightScan(on_carrier(FLOOR), Mount(1), [(0, 0)], max_distance=99, **options)
 
 
-@pytest.mark.parametrize("way", [lambda module: module, lambda module: torch.compile(module, fullgraph=True)])
+@pytest.mark.parametrize(
+    "way", [lambda module: module, lambda module: torch.compile(module, fullgraph=True, backend="aot_eager")]
+)
 def test_a_users_state_counts_each_frame_once_and_restarts(way):
     pipeline = way(Pipeline(scan(num_envs=1, period=2), Smooth(), num_envs=1))
     found = heights(
@@ -313,10 +320,10 @@ def test_one_stage_in_two_pipelines_has_two_states():
 
 @pytest.mark.parametrize(
     "module",
-    [Plain(lambda x: x + torch.rand_like(x)), Plain(lambda x: x + np.random.default_rng().random()), torch.nn.RReLU()],
+    [Plain(lambda x: x + torch.rand_like(x)), Plain(lambda x: x + np.random.default_rng().random()), WhileTraining()],
 )
 def test_a_held_frame_keeps_the_noise_of_a_plain_module(module):
-    found = heights(Pipeline(scan(num_envs=1, period=2), nn.Normalize(0, 2, to=(0, -1)), module, num_envs=1), [1] * 4)
+    found = heights(Pipeline(scan(num_envs=1, period=2), module, num_envs=1), [1] * 4)
     assert found[0] == found[1] != found[2] == found[3]
 
 

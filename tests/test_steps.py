@@ -19,6 +19,16 @@ COMPILED = pytest.mark.parametrize(
     "way", [lambda module: module, lambda module: torch.compile(module, fullgraph=True)], ids=["eager", "compiled"]
 )
 
+TRACED = pytest.mark.parametrize(
+    "way",
+    [
+        lambda module: module,
+        lambda module: torch.compile(module, fullgraph=True, backend="aot_eager"),
+        pytest.param(lambda module: torch.compile(module, fullgraph=True), marks=pytest.mark.slow),
+    ],
+    ids=["eager", "traced", "compiled"],
+)
+
 
 def at(*heights, **keys):
     return posed([(0, 0, z) for z in heights]).update({key: torch.tensor(value) for key, value in keys.items()})
@@ -214,7 +224,7 @@ def facing_wall(mount, *stages):
     return Pipeline(DepthCamera(on_carrier(wall(2)), mount, LENS, max_distance=9), *stages, num_envs=1)
 
 
-@COMPILED
+@TRACED
 def test_an_arena_passes_gradients(way):
     mount, layer = Mount(1, pos=torch.nn.Parameter(torch.zeros(3))), torch.nn.Linear(16, 1)
     arena = Arena({"a": facing_wall(mount, nn.History(2)), "own": 2, "b": facing_wall(Mount(1), layer)}, num_envs=1)
@@ -345,7 +355,7 @@ def test_branches_share_one_cast_and_one_draw_of_the_mount():
     assert 0 < (out["actor", "height"] - out["critic", "height"]).abs().max() < 0.01
 
 
-@COMPILED
+@TRACED
 def test_branches_and_sensors_reach_an_arena_and_a_ring(way):
     def views():
         sensors = scan(keys={"height": "fast"}), scan(num_envs=1, period=2, keys={"height": "slow"})

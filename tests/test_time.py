@@ -172,21 +172,20 @@ def full_state(step, envs, device="cpu"):
     return moving(envs, 0.1).update(time).to(device)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["depth", "sectors", "height"])
-def test_every_option_compiles_to_one_graph_that_equals_eager(device, kind):
+def test_every_option_compiles_to_one_graph_that_equals_eager(device, kind, backend):
     states, counter, results = (
         [full_state(step, 5, device) for step in range(12)],
-        CompileCounterWithBackend("inductor"),
+        CompileCounterWithBackend(backend),
         [],
     )
-    # Eager's random numbers, so that the two can be compared.
-    with torch._inductor.config.patch(fallback_random=True):
-        for module in (
-            everything(kind, 5).to(device),
-            torch.compile(everything(kind, 5).to(device), fullgraph=True, backend=counter),
-        ):
-            torch.manual_seed(1)
-            results.append(torch.stack([module(state.clone())[kind] for state in states]))
+    for module in (
+        everything(kind, 5).to(device),
+        torch.compile(everything(kind, 5).to(device), fullgraph=True, backend=counter),
+    ):
+        torch.manual_seed(1)
+        results.append(torch.stack([module(state.clone())[kind] for state in states]))
     assert counter.frame_count == 1
     assert results[0].std() > 0.01
     # Rounding can tip a quantised pixel.

@@ -187,7 +187,7 @@ def test_bad_input_names_its_cause():
         "give the Lidar itself num_envs": [torchray.Pipeline(lidar(scene), num_envs=3)],
         r"batch_size=\[3\], so the sensors need num_envs=3": [lidar(scene, num_envs=2)],
         "two sources write 'valid'": [lidar(scene, num_envs=3), lidar(scene, num_envs=3, outputs=["point"])],
-        "already observes 'body_pos'": [lidar(scene, num_envs=3, keys={"range": "body_pos"})],
+        "already observes 'body_pos'": [lidar(scene, num_envs=3, keys={"range": "body_pos", "body_pos": "body_quat"})],
         "does not observe 'xpos'; give the transform poses=": [lidar(scene, num_envs=3, keys={"body_pos": "xpos"})],
     }.items():
         with pytest.raises(TorchrayError, match=message):

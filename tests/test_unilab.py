@@ -196,7 +196,7 @@ def test_another_output_can_be_observed(make_env):
     ("params", "bodies", "message"),
     [
         ({"make": lidar}, ("base",), r"no pose for the bodies \['arm'\]"),
-        ({"make": lidar, "key": "depth"}, ("base", "arm"), "key must be one of"),
+        ({"make": lidar, "key": "depth"}, ("base", "arm"), "no output or branch 'depth'"),
         ({"sensor": lidar}, ("base", "arm"), "params takes 'make'"),
         ({"make": lambda scene, num_envs: stacked(scene, 7)}, ("base", "arm"), "num_envs=7"),
         ({"make": lambda scene, num_envs: scene}, ("base", "arm"), "must return a sensor or a Pipeline"),

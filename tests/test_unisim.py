@@ -72,7 +72,7 @@ class Trial:
         self.collision = collision_of(self.models[0])
         self.names = self.collision.scene.body_names
         self.caster = create(ENVS, RAYS, collision=self.collision, **options)
-        self.world.materialize(self.collision.scene)
+        self.caster.materialize(self.collision.scene)
         self.origins = self.rng.uniform((-3, -3, 1), (3, 3, 3), (ENVS, RAYS, 3))
         directions = self.rng.uniform((-2.5, -1.5, 0), (1.5, 2, 2), (ENVS, RAYS, 3)) - self.origins
         self.directions = directions / np.linalg.norm(directions, axis=-1, keepdims=True)
@@ -158,11 +158,11 @@ def test_the_tensor_path_reads_the_callers_poses_in_place(create, query, device)
 
 def test_filters_match_mj_ray(create, query):
     trial = Trial(create)
-    trial.world.update_pose(*trial.move())
+    trial.caster.update_pose(*trial.move())
 
     def filtered(**constraints):
         outputs, ray_filter = query.RayTraceOutputs(geom_id=True), query.RayTraceFilter(**constraints)
-        return trial.world.trace(trial.origins, trial.directions, REACH, outputs=outputs, ray_filter=ray_filter)
+        return trial.caster.trace(trial.origins, trial.directions, REACH, outputs=outputs, ray_filter=ray_filter)
 
     trial.expect(filtered(allowed_tags=["mujoco:geom_group:1"]), groups=[1])
     trial.expect(filtered(excluded_body_ids=[1]), exclude=1)
@@ -187,18 +187,18 @@ def test_geometry_differs_between_environments(create, query, path, variable_geo
     trial.models[:] = (model_of(world, ASSETS) for world in changes)
     trial.models[0].geom("egg").rgba[3] = 0
     trial.datas[:] = map(mujoco.MjData, trial.models)
-    trial.world.update_pose(*trial.move())
+    trial.caster.update_pose(*trial.move())
     rays = trial.origins, trial.directions, REACH
-    trial.world.trace(*rays)
+    trial.caster.trace(*rays)
     state = geometry_of(trial, query)
     meshes, geom = state.geom_mesh_ids.copy(), trial.collision.geom_names.index
     meshes[2, geom("wedge")] = meshes[2, geom("spike")]
     state = replace(state, geom_mesh_ids=meshes)
     if path == "host":
-        trial.world.update_geometry(state, [0, 2])
+        trial.caster.update_geometry(state, [0, 2])
         with pytest.raises(AssertionError):
-            trial.expect(trial.world.trace(*rays))
-        trial.world.update_geometry(state, [1])
+            trial.expect(trial.caster.trace(*rays))
+        trial.caster.update_geometry(state, [1])
     else:
         view = query.RayGeometryTensorView(
             torch.ones(ENVS, len(state.geom_names), 3),
@@ -207,11 +207,11 @@ def test_geometry_differs_between_environments(create, query, path, variable_geo
             torch.tensor(state.geom_enabled),
             torch.tensor(state.geom_mesh_ids),
         )
-        trial.world.update_geometry_tensor(view)
+        trial.caster.update_geometry_tensor(view)
         view.geom_sizes[:] = floats(state.geom_sizes)
         view.geom_sizes[:, geom("floor")] = 0.1
-    trial.expect(trial.world.trace(*rays, outputs=query.RayTraceOutputs(geom_id=True)))
-    trial.expect(trial.world.trace(trial.origins[[2]], trial.directions[[2]], REACH, [2]), [2])
+    trial.expect(trial.caster.trace(*rays, outputs=query.RayTraceOutputs(geom_id=True)))
+    trial.expect(trial.caster.trace(trial.origins[[2]], trial.directions[[2]], REACH, [2]), [2])
 
 
 def plane(query, **options):

@@ -112,7 +112,7 @@ def test_a_scan_takes_its_options(view):
     names, hits, _ = view(f"world.xml --body base {line}")
     x, y = (axis.ravel() for axis in np.meshgrid(np.linspace(1.1, 2.1, 5), [-0.25, 0, 0.25]))
     same_points(hits, np.c_[x, y, 2 * (x > 2)])
-    assert names["sensor"]._settings()["alignment"] == "world"
+    assert names["sensor"].alignment == "world"
 
 
 def test_the_picture_shows_the_reading_the_right_way_up(view):
