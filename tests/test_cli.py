@@ -101,7 +101,7 @@ def test_spaces_and_accents_survive_an_ascii_terminal_with_the_core_packages_alo
     absent = "import sys; sys.modules.update(dict.fromkeys(['matplotlib', 'viser', 'trimesh', 'OpenGL'])); "
     script = f"{absent}from torchray.commands.cli import main; a = sys.argv[1:]; "
     script += "print('#', main(['view', *a, '--pos', '0.2', '0', '0']), main(['view', *a, '--serve'])); "
-    script += "main(['demo', '--steps', '1', '--envs', '1', '--model', *a[:3]])"
+    script += "main(['demo', '--eager', '--steps', '1', '--envs', '1', '--model', *a[:3]])"
     arguments = [folder / "l'été.xml", "--body", "tête", "--output", folder / "vue é.png"]
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, env=environment)

@@ -114,7 +114,9 @@ class Flow(DeviceModule):
                     break
                 shapes = stage is None or not is_simulated(stage)
                 sectors = shapes and example.description.outputs[0] == "sectors"
-                if not example.description.settled and (sectors or all(map(is_passive, stages[at:]))):
+                described = example.description
+                derived = example.pixels or described.outputs != (described.quantity,)
+                if derived and not described.settled and (sectors or all(map(is_passive, stages[at:]))):
                     example = self._add(Settle(), example, envs)
                 if flat and shapes:
                     example, flat = self._add(Flatten(), example, envs), False
@@ -159,7 +161,7 @@ class Flow(DeviceModule):
 
     def forward(self, reading: Reading, into: Mapping[Path, Tensor] | None = None) -> dict[Path, Tensor]:
         """With `into`, only the outputs that it has a tensor for are made, and in those."""
-        stages: list[Any] = list(self.stages.values())
+        stages: list[Any] = list(self.stages.values()) if self._runs else []
         first = reading.description.outputs[0]
         for start, stop in self._runs:
             if start == self._direct and into is not None:

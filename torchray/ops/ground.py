@@ -24,12 +24,21 @@ def _can_ask(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _all_beyond(measured: Tensor, offset: Tensor | float, start: float) -> bool:
+    """In one pass. A miss may make it false, which only costs time."""
+    return not measured.numel() or float(measured.min()) >= start + float(
+        offset if isinstance(offset, float) or offset.numel() == 1 else offset.max()
+    )
+
+
 def trace(kernel: Kernel, geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, headroom: float) -> None:
     """`min_distance` counts from the true start, and the distance and `max_distance` from the origins as given."""
     kernel(geometry, rays._replace(min_distance=0.0), poses, hits)
     assert hits.distance is not None
     assert hits.hit is not None
     (gain, offset), start = in_torch.scale(rays), headroom + rays.min_distance
+    if _can_ask(hits.hit) and rays.gain is None and _all_beyond(hits.distance, offset, start):
+        return
     distance = hits.distance - offset
     covered = ((distance if rays.gain is None else distance / gain) < start) & hits.hit
     if rays.active is not None:

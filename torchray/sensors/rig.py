@@ -59,7 +59,8 @@ class Rig(DeviceModule):
         self.bases = self.own(torch.tensor(bases, dtype=torch.float32))
         self.live_mounts = torch.nn.ModuleList(mounts) if any(mount.live for mount in mounts) else None
         if self.live_mounts is None:
-            self.fixed = self.own(torch.nn.functional.pad(self._compose((m.pos, m.quat) for m in mounts), (0, 3)))
+            self.fixed = self.own(self._compose((mount.pos, mount.quat) for mount in mounts))
+            self.undrifted = self.own(torch.nn.functional.pad(self.fixed, (0, 3)))
         # Rows: the errors of position, angle and drift.
         bounds = np.stack(
             [np.broadcast_to(x, 3) for x in (randomize.pos, np.radians(randomize.rpy_deg), randomize.drift)]
@@ -81,13 +82,13 @@ class Rig(DeviceModule):
 
     def nominal(self) -> Tensor:
         mounts: Any = self.live_mounts
-        return self.fixed[..., :7] if mounts is None else self._compose((mount.pos, mount.quat) for mount in mounts)
+        return self.fixed if mounts is None else self._compose((mount.pos, mount.quat) for mount in mounts)
 
     def spec(self) -> Any:
         """The mounts; or their range, if environments differ. What is learned is in the checkpoint already."""
         mounts: Any = self.live_mounts
         if mounts is None:
-            return self.fixed[0, :, :7].tolist()
+            return self.fixed[0].tolist()
         poses = (
             (
                 torch.zeros_like(mount.pos) if isinstance(mount.pos, torch.nn.Parameter) else mount.pos,
@@ -104,15 +105,14 @@ class Rig(DeviceModule):
 
     def place(self, poses: Poses, envs: int, tick: Tick | None, last: Tensor | None = None) -> Placement:
         """With `last` [envs, mounts, 14], rows that are not due stay where they were at their last frame."""
-        nominal, (pos, quat) = self.nominal(), self._body_poses(poses)
+        nominal, (pos, quat) = self.nominal(), self._body_poses(poses, envs)
         if nominal.shape[0] not in (1, envs):
             raise TorchrayError(f"the mount has {nominal.shape[0]} rows, but there are {envs} environments")
-        pos, quat = pos.expand(envs, -1, -1), quat.expand(envs, -1, -1)
         if last is not None and tick is not None:
             now = torch.cat([pos, quat, nominal.expand(envs, -1, -1)], -1)
             pos, quat, nominal = tick.ledger.update(last, tick.due, now).split([3, 4, 7], -1)
         if not self.randomized or tick is None:
-            mount = self.fixed if self.live_mounts is None else torch.nn.functional.pad(nominal, (0, 3))
+            mount = self.undrifted if self.live_mounts is None else torch.nn.functional.pad(nominal, (0, 3))
             return Placement(pos, quat, nominal, mount, None)
         drawn = (2 * tick.uniform(*self.errors.shape[1:]) - 1) * self.bounds
         shift, angles, drift = tick.ledger.update(self.errors, tick.reset, drawn).unbind(2)
@@ -120,9 +120,9 @@ class Rig(DeviceModule):
         true = [nominal[..., :3] + shift, rotations.multiply(nominal[..., 3:], turn), drift[:, :1].expand_as(shift)]
         return Placement(pos, quat, nominal, torch.cat(true, -1), turn)
 
-    def _body_poses(self, poses: Poses) -> tuple[Tensor, Tensor]:
+    def _body_poses(self, poses: Poses, envs: int) -> tuple[Tensor, Tensor]:
         if all(self.static) or poses.pos is None or poses.quat is None:
-            return self.rest_pos, self.rest_quat
+            return self.rest_pos.expand(envs, -1, -1), self.rest_quat.expand(envs, -1, -1)
         if len(self.ids) == 1:
             return poses.pos.narrow(1, self.ids[0], 1), poses.quat.narrow(1, self.ids[0], 1)
         pos, quat = poses.pos.index_select(1, self.bodies), poses.quat.index_select(1, self.bodies)
