@@ -21,6 +21,16 @@ def pytest_configure(config):
         warp.config.mode = "debug" if config.getoption("bounds_checks") else "release"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes seconds a cast, so by default it runs only the tests of the kernels themselves."""
+    for item in items:
+        on_interpreter = getattr(item, "callspec", None) and item.callspec.params.get("kernel") == "interpreter"
+        if on_interpreter and item.path.stem not in ("test_geometry_cases", "test_sensor_inputs"):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.interpreted)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
