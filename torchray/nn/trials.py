@@ -49,7 +49,7 @@ def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
 
 
 def rehearse(stage: Stage, example: Reading) -> bool:
-    """Refuses a stage that confuses environments or episodes. Returns whether it draws numbers other than the tick's."""
+    """Refuses a stage that confuses environments or episodes. Returns whether it draws numbers of its own."""
     device, shape = example.value.device, trial(stage, example)(example).value.shape[1:]
     # Of a size that no other axis has, so that a slip in broadcasting cannot fit.
     envs = next(size for size in range(5, 99) if size not in (*example.value.shape, *shape))
@@ -70,7 +70,8 @@ def rehearse(stage: Stage, example: Reading) -> bool:
             if value.shape != (envs, *shape):
                 raise TorchrayError(
                     f"the stage {_name(stage)} gives {[1, *shape]} for one environment, but {list(value.shape)} for "
-                    f"{envs} or at a later step; keep the environments first and the shape fixed, and check what broadcasts"
+                    f"{envs} or at a later step; keep the environments first and the shape fixed, "
+                    "and check what broadcasts"
                 )
         return value.double().nan_to_num()
 

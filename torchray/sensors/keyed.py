@@ -55,7 +55,8 @@ class KeyedModule(Configured, TensorDictModuleBase):
                 if key[: len(other)] == other[: len(key)]:
                     raise TorchrayError(
                         f"two things would be kept under the key {checked_key(min(key, other, key=len))!r}; "
-                        "give a sensor's first output another key, as keys={'depth': ('front', 'depth')}, and its mask follows"
+                        "give a sensor's first output another key, as keys={'depth': ('front', 'depth')}, "
+                        "and its mask follows"
                     )
             taken.append(key)
         self.out_keys = list(writes.values())
