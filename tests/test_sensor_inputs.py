@@ -8,8 +8,8 @@ from scipy.special import ndtri
 
 from tests.helpers import close, floats, grid_mesh
 from torchray import Scene
+from torchray.kernels import load_kernel
 from torchray.ops import OUTPUTS
-from torchray.ops.kernels import load_kernel
 from torchray_kernels import hashing
 from torchray_kernels.query import Hits, Poses, Rays
 
@@ -75,7 +75,7 @@ def trace(kernel, scene=None, outputs=("distance", "hit", "point", "normal"), en
         hits[name] = torch.full(shape, UNWRITTEN, device=kernel.device).to(dtype)
     geometry = (scene or room()).geometry()
     geometry = geometry._make(part.to(kernel.device) for part in geometry)
-    load_kernel(kernel.name, kernel.device)(geometry, rays, Poses(), Hits(**hits))
+    load_kernel(kernel.name, kernel.device).trace(geometry, rays, Poses(), Hits(**hits))
     return {name: (part.movedim(1, -1) if rays.planar else part).cpu().numpy() for name, part in hits.items()}
 
 

@@ -108,7 +108,7 @@ def test_the_rest_stays_shared_and_the_source_unchanged():
     varied = plain.with_variables(num_envs=ENVS, geoms=[1])
     varied.set_geom(1, visible=False)
     assert varied.geometry().surfaces is plain.geometry().surfaces
-    assert varied.variants.shape[:2] == (ENVS, 1)
+    assert varied.variants.shape[:2] == (ENVS, 3)  # a node, and a record
     close(distances(torchray.RayCast(plain, max_distance=20)), 2)
 
 
@@ -126,7 +126,7 @@ def test_writing_reads_nothing_from_the_device():
         (lambda s: s.set_geom("wall", size=(1, 1, 1)), UnsupportedError, r"with_variables\(geoms=\['wall'\]"),
         (lambda s: s.set_geom("ground", visible=False), UnsupportedError, "with_variables"),
         (lambda s: s.set_heights("ball", np.eye(2)), UnsupportedError, r"with_variables\(heights="),
-        (lambda s: s.set_heights("ground", np.eye(5)), TorchrayError, r"\[5, 6\]; got \[5, 5\]"),
+        (lambda s: s.set_heights("ground", np.eye(5)), TorchrayError, r"\[5, 6\] for all alike; got \[5, 5\]"),
         (lambda s: s.set_geom("crate", size=(1, 1, 1)), TorchrayError, "mesh, which has no size"),
         (lambda s: s.set_geom("ball", mesh=0), TorchrayError, "sphere, which has no mesh"),
         (lambda s: s.set_geom("crate", mesh=3), TorchrayError, "mesh=3; the scene has 3 meshes"),

@@ -18,6 +18,8 @@ LIMITS = {
     "environments": 2**22,
     # Of 32 words each, which the kernels index with 32 bits.
     "variable geoms over all environments": 50_000_000,
+    # The trees of meshes and height fields, with a copy for each environment of those that differ.
+    "bytes of surfaces": 2**32,
     "rays": 2**24,
     "frames": 2**16,
     "stored values": 2**34,

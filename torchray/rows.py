@@ -41,10 +41,14 @@ def resolve_rows(rows: Rows, envs: int, device: torch.device, *, repeats: bool =
 
 
 def row_mask(rows: Rows, envs: int, device: torch.device) -> Tensor:
-    chosen = resolve_rows(rows, envs, device, repeats=True)
+    return mask_of(resolve_rows(rows, envs, device, repeats=True), envs)
+
+
+def mask_of(chosen: Tensor, envs: int) -> Tensor:
+    """From resolved rows."""
     if chosen.dtype == torch.bool:
-        return chosen
-    return torch.zeros(envs, dtype=torch.bool, device=device).index_fill_(0, chosen, True)
+        return chosen.contiguous()
+    return torch.zeros(envs, dtype=torch.bool, device=chosen.device).index_fill_(0, chosen, True)
 
 
 def fit_rows(name: str, values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:

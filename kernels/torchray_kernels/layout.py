@@ -77,6 +77,41 @@ GEOM_CELLS = 22  # two words: a height field's cells along x and y; zero for all
 GEOM_END = 24  # of what placing a geom copies
 GEOM_FIXED = 24  # not zero if its pose is in the world
 GEOM_HIDDEN = 25
+GEOM_VARIES = 26  # in the table: not zero if it is selected, and hangs in each environment's own tree
+GEOM_PLACE = 26  # in a variant: which leaf of that tree it is
+GEOM_RADIUS = 27  # in a variant: how far it reaches from its body's origin, or if it is fixed from its own
+
+# An entry of the list of moving geoms. Those of one body follow each other as a group; a variant is a group alone.
+MOVING_WORDS = 4
+MOVING_SOURCE = 0  # a row of the table, or minus one minus a row of the variants
+MOVING_BODY = 1  # -1 if its pose is in the world
+MOVING_END = 2  # of its group
+MOVING_RADIUS = 3  # of its group around the body's origin; a variant has its own
+
+# An environment's variants are rows of GEOM_WORDS: a full tree, level by level, then a record for each slot.
+# The first slots hang in the tree. Its links count lines and rows from its own root, which has two more words.
+ROOT_LEAVES = 61
+ROOT_COST = 62  # when it was last built: the summed sides of its lowest nodes
+# It is built again once that has changed by this factor. Shrinking counts too, since it can hide a shuffle.
+SPOILED = 1.3
+# A run of leaves is parted across the axis along which this many of them spread most.
+AXIS_SAMPLES = 8
+
+# The floats that a variant is made from.
+VALUE_WORDS = 13
+VALUE_SIZE = 0
+VALUE_POS = 3
+VALUE_QUAT = 6
+VALUE_SURFACE = 10  # a row of the bank
+VALUE_VISIBLE = 11  # as the user has it
+VALUE_SHOWN = 12  # as the simulator has it
+# A slot is a record whose pose is that of its static body. Three words have a bit for each size that adds to a half
+# extent, and two bound the surfaces that it may show.
+SLOT_TERMS = 12
+SLOT_FIRST = 21
+SLOT_END = 22
+# The bank has a record for each surface, whose rotation is the one that it has in its tree.
+BANK_COPIES = 26  # not zero if each environment has its own: the first of their rows
 
 ABSENT = 0
 PLANE = 1
@@ -91,6 +126,8 @@ HUGE = 1e18
 TINY = 1e-18
 # Coordinates and distances past this are refused or count as bad numbers.
 MAX_LENGTH = 1e9
+# Smaller shapes would overflow the kernels' arithmetic.
+MIN_SIZE = 1e-9
 # Boxes grow, and exits from them move back, by this much of their magnitude: about eight roundings.
 PADDING = 1e-6
 # A ray parallel to a box's face touches it within one rounding, so none slips between abutting boxes.

@@ -1,4 +1,4 @@
-"""The one signature that every kernel has: `trace(geometry, rays, poses, hits)`."""
+"""The signatures that every kernel has: `trace`, `refit_geoms` and `refit_surface`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ class Geometry(NamedTuple):
     geoms: Tensor  # [geoms, GEOM_WORDS]: every geom of the scene
     surfaces: Tensor  # [lines, LINE]: the trees of all meshes and height fields
     static: Tensor  # [lines, LINE]: a tree over the selected static geoms, its root first
-    moving: Tensor  # [n]: selected geoms to place in each call; a row of `geoms`, or minus one minus a variant
+    moving: Tensor  # [n, MOVING_WORDS]: the selected geoms to place in each call
 
 
 class Rays(NamedTuple):
@@ -71,7 +71,7 @@ class Poses(NamedTuple):
 
     pos: Tensor | None = None  # [envs, bodies, 3]
     quat: Tensor | None = None  # [envs, bodies, 4]
-    variants: Tensor | None = None  # [envs, variants, GEOM_WORDS], contiguous within an environment
+    variants: Tensor | None = None  # [envs, rows, GEOM_WORDS], contiguous within an environment
 
     @property
     def bodies(self) -> int:
@@ -92,6 +92,34 @@ class Hits(NamedTuple):
     @property
     def envs(self) -> int:
         return next(output for output in self if output is not None).shape[0]
+
+
+class GeomRefit(NamedTuple):
+    """Makes variants from their values, and refits or rebuilds the trees over them. Tensors are contiguous."""
+
+    variants: Tensor  # [envs, rows, GEOM_WORDS]
+    values: Tensor  # [envs, slots, VALUE_WORDS]. A variant whose values are unusable is hidden.
+    slots: Tensor  # [slots, GEOM_WORDS]
+    bank: Tensor  # [surfaces, GEOM_WORDS], at least one
+    levels: Tensor  # the first line of each level of the tree, and its end
+    changed: Tensor  # the slots to make, each once
+    rows: Tensor  # [envs] bool: others are neither read nor written
+    leaves: int
+
+    @property
+    def first_record(self) -> int:
+        return self.variants.shape[1] - len(self.slots)
+
+
+class SurfaceRefit(NamedTuple):
+    """Writes coordinates into copies of a surface that lie one after another, and refits their trees."""
+
+    surfaces: Tensor
+    values: Tensor  # [copies, n] floats
+    sources: Tensor  # for each word of a copy's leaves, which value it holds; -1 leaves it as it is
+    levels: Tensor  # the first line of each level of a copy's tree, and its end, counted within the copy
+    rows: Tensor  # [copies] bool
+    first_line: int
 
 
 def common_size(axis: int, *tensors: Tensor | None) -> int:

@@ -27,20 +27,30 @@ def verify(geometry: Geometry, variants: Tensor | None) -> int:
     """Returns how many bodies need poses. Tensors are read again only after torch has changed them."""
     bodies, rows = _once(_check_geometry, *geometry)
     if rows and (variants is None or rows > variants.shape[1]):
-        raise Inconsistent("moving names a variant that is not given")
-    if variants is None:
-        return bodies
-    # Resets rewrite variants, and reading them from a GPU each time would stall it.
-    return max(bodies, _once(_check_variants, variants, *geometry, watch=variants.is_cpu))
+        raise Inconsistent("the geometry names a variant that is not given")
+    if variants is not None and not _is_made_for(variants, geometry):
+        _once(_check_variants, variants, *geometry)
+    return bodies
+
+
+def vouch(variants: Tensor, surfaces: Tensor, geoms: int) -> None:
+    """For the tensors that the refits keep, which are too large to read back. It lasts until torch changes one."""
+    vars(variants)["_vouched"] = weakref.ref(surfaces), surfaces._version, variants._version, geoms  # noqa: SLF001
+
+
+def _is_made_for(variants: Tensor, geometry: Geometry) -> bool:
+    surfaces, *rest = vars(variants).get("_vouched", [type(None)])
+    made = surfaces() is geometry.surfaces
+    return made and rest == [geometry.surfaces._version, variants._version, len(geometry.geoms)]  # noqa: SLF001
 
 
 _results: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
 
 
-def _once(check: Callable[..., T], *tensors: Tensor, watch: bool = True) -> T:
+def _once(check: Callable[..., T], *tensors: Tensor) -> T:
     key = (check, *map(id, tensors))
     try:
-        versions = [tensor._version for tensor in tensors[not watch :]]  # noqa: SLF001
+        versions = [tensor._version for tensor in tensors]  # noqa: SLF001
     except RuntimeError:  # inference tensors count no changes
         return check(*tensors)
     known = _results.get(key)
@@ -65,7 +75,8 @@ def _words(tensor: Tensor) -> Array:
 def _check_geometry(geoms: Tensor, surfaces: Tensor, static: Tensor, moving: Tensor) -> tuple[int, int]:
     _require(max(len(surfaces), len(static)) <= layout.MAX_LINES, f"a tree has more than {layout.MAX_LINES:,} lines")
     _require(max(len(geoms), len(moving)) <= layout.MAX_GEOMS, f"there are more than {layout.MAX_GEOMS:,} geoms")
-    records, rows = _words(geoms), _words(moving)
+    records, (rows, bodies, ends, _) = _words(geoms), _words(moving).T
+    _require((ends > np.arange(len(ends))) & (ends <= len(ends)), "a group of moving ends out of order")
     _require(records[:, layout.GEOM_ID] == np.arange(len(records)), "the geoms are not in the order of their ids")
     _require(rows < len(records), "moving names a geom that is not in the table")
     leaves = _leaves("static_tree", _words(static), np.array([layout.NODE] if len(static) else [], np.int32))
@@ -75,18 +86,30 @@ def _check_geometry(geoms: Tensor, surfaces: Tensor, static: Tensor, moving: Ten
     _require(records[fixed, layout.GEOM_FIXED] != 0, "static_tree names a geom that moves")
     used = records[np.r_[fixed, rows[rows >= 0]]]
     _require(used[: len(fixed), layout.GEOM_HIDDEN] == 0, "static_tree names a hidden geom")
-    return _check_records("geoms", used, surfaces), -int(rows.min(initial=0))
+    _check_records("geoms", used, surfaces)
+    return int(bodies.max(initial=-1)) + 1, max(-int(rows.min(initial=0)), int(records[:, layout.GEOM_VARIES].any()))
 
 
-def _check_variants(variants: Tensor, geoms: Tensor, surfaces: Tensor, static: Tensor, moving: Tensor) -> int:
-    rows = _words(moving)
-    _require(variants.shape[1] <= layout.MAX_GEOMS, f"there are more than {layout.MAX_GEOMS:,} variants")
-    ids = _words(variants)[..., layout.GEOM_ID]
+def _check_variants(variants: Tensor, geoms: Tensor, surfaces: Tensor, static: Tensor, moving: Tensor) -> None:
+    words, sources, (envs, rows, _) = _words(variants), _words(moving)[:, layout.MOVING_SOURCE], variants.shape
+    _require(rows <= 2 * layout.MAX_GEOMS, f"there are more than {2 * layout.MAX_GEOMS:,} variants")
+    used = [words[:, ~sources[sources < 0]].reshape(-1, layout.GEOM_WORDS)]
+    _require(rows * layout.GEOM_WORDS >= layout.NODE_WORDS, "variants has no tree")
+    for env in np.flatnonzero(words.reshape(envs, rows * layout.GEOM_WORDS)[:, layout.ROOT_LEAVES]):
+        leaves = _leaves("variants", words[env].reshape(-1, layout.LINE), np.array([layout.NODE], np.int32))
+        hung = leaves >> layout.TAG_BITS
+        _require(
+            (leaves & layout.TAG_MASK == layout.GEOM) & (hung >= 0) & (hung < rows), "variants has a link past its end"
+        )
+        _require(words[env, hung, layout.GEOM_HIDDEN] == 0, "the tree of variants names a hidden geom")
+        used.append(words[env, hung])
+    records = np.concatenate(used)
+    ids = records[:, layout.GEOM_ID]
     _require((ids >= 0) & (ids < len(geoms)), "a variant is of a geom that is not in the table")
-    return _check_records("variants", _words(variants)[:, ~rows[rows < 0]].reshape(-1, layout.GEOM_WORDS), surfaces)
+    _check_records("variants", records, surfaces)
 
 
-def _check_records(name: str, records: Array, surfaces: Tensor) -> int:
+def _check_records(name: str, records: Array, surfaces: Tensor) -> None:
     kind, body = records[:, layout.GEOM_KIND], records[:, layout.GEOM_BODY]
     _require((kind > layout.ABSENT) & (kind <= layout.SURFACE), f"{name} holds an unknown kind")
     _require(
@@ -102,7 +125,7 @@ def _check_records(name: str, records: Array, surfaces: Tensor) -> int:
     ):
         _require(reals[:, start:end] <= most, f"{name} holds a pose or size that is out of range")
     verified: set[int] = _once(_no_roots, surfaces)
-    roots = set(np.unique(records[kind == layout.SURFACE, layout.GEOM_ROOT]).tolist()) - verified
+    roots = set(np.unique(shown[shown[:, layout.GEOM_KIND] == layout.SURFACE, layout.GEOM_ROOT]).tolist()) - verified
     if roots:
         leaves = _leaves("surfaces", _words(surfaces), np.array(list(roots), np.int32))
         lines = np.where(leaves & layout.TAG_MASK == layout.PATCH, 1, layout.BLOCK_LINES)
@@ -110,7 +133,6 @@ def _check_records(name: str, records: Array, surfaces: Tensor) -> int:
             (leaves >= 0) & ((leaves >> layout.TAG_BITS) + lines <= len(surfaces)), "surfaces has a link past its end"
         )
         verified |= roots
-    return int(body[records[:, layout.GEOM_FIXED] == 0].max(initial=-1)) + 1
 
 
 def _no_roots(surfaces: Tensor) -> set[int]:

@@ -58,7 +58,7 @@ class HostBackend(Backend):
             raise TorchrayError("read_poses and read_sizes must fill `out` in place, and return nothing")
         uploaded, uploaded_sizes = upload.finish()
         if self._variables is not None:
-            self._variables.follow({"size": uploaded_sizes})
+            self._variables.follow(self._variables.geoms, {"size": uploaded_sizes})
         pos, quat = uploaded.split([3, 4], -1)
         leave_out(pos, upload.left_out)
         return self._state(pos, quat)

@@ -25,6 +25,9 @@ CAPABILITIES = tuple(
         "same_process_zero_copy",
         "cuda_ipc",
         "per_env_geometry_size",
+        "per_env_hfield",
+        "deformable_mesh",
+        "flex",
     )
 )
 

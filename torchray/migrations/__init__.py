@@ -6,7 +6,7 @@ from torchray.settings import UPGRADES
 UPGRADES.update(
     spec=checkpoints.upgrade_spec,
     checkpoint=checkpoints.upgrade_checkpoint,
-    camera=scenes.upgrade_camera,
+    scene=scenes.upgrade_file,
     transform=pipelines.upgrade_transform,
 )
 checkpoints.install()

@@ -19,7 +19,6 @@ from torchray.pipeline.on_robot import OnRobot
 from torchray.pipeline.pipeline import Pipeline
 from torchray.runtime.arena import Arena
 from torchray.runtime.hooks import Hooks
-from torchray.scene.variables import Variables
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.height_scan import HeightScan
 from torchray.sensors.lens import Pinhole
@@ -57,7 +56,6 @@ def install() -> None:
         vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
     for kind, opener in OPENERS.items():
         _intercept(kind, _opening(opener))
-    _intercept(Variables, lambda variables, state, usual: usual(variables, {"held": (), **state}))
     _intercept(Hooks, lambda hooks, state, usual: vars(hooks).update({"_closed": False, **state}))
     _intercept(Pinhole, _open_lens)
     # For the sensors that `become` leaves to be pickled as any module is.

@@ -2,20 +2,68 @@
 
 from typing import Any
 
-from torchray.scene.description import Camera, Description
+import numpy as np
+import torch
+
+from torchray.checks import Array
+from torchray.scene.consistency import check_ids, check_table
+from torchray.scene.description import Description
+from torchray.scene.storage import joined, split
+from torchray.scene.variables import Variables
 
 
-def upgrade_camera(camera: Camera) -> Camera:
-    """Files and pickles had a flag for "orthographic" in the projection's place."""
-    stored: object = camera.projection
-    if isinstance(stored, bool):
-        return camera._replace(projection="orthographic" if stored else "perspective")
-    return camera
+def _projection(stored: Any) -> Any:
+    """There was a flag for "orthographic" in its place."""
+    return ("orthographic" if stored else "perspective") if isinstance(stored, bool) else stored
 
 
-def _set_state(description: Description, state: dict[str, Any]) -> None:
-    vars(description).update(state, cameras={name: upgrade_camera(one) for name, one in state["cameras"].items()})
+def _variables(old: dict[str, Any], surfaces: Array, meshes: int, heights: dict[int, Array]) -> dict[str, Array]:
+    """Geoms that only showed a variable field had values too, after the others. Only a mesh could be chosen."""
+    geoms = check_table("variables/geoms", old["geoms"], ("n",), np.int64)
+    check_ids("variable geoms", geoms, len(surfaces))
+    values = {name: old[name][:, : len(geoms)] for name in ("size", "pos", "quat", "visible", "mesh")}
+    values["surface"] = np.where(surfaces[geoms] >= meshes, surfaces[geoms], values.pop("mesh"))
+    declared = {"geoms": geoms, "fields": old["fields"], "deformed": geoms[:0], "selected": old["selected"]}
+    return values | declared | {f"shape/{geom}": grid[None] for geom, grid in heights.items()}
+
+
+def upgrade_file(header: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Heights that had been replaced followed the scene's own."""
+    header.update(sheets=[], ropes=[])
+    arrays |= joined("rope_vertices", [], np.float32) | joined("edges", [], np.int32)
+    for camera in header["cameras"].values():
+        camera[2:3] = map(_projection, camera[2:3])
+    if "num_envs" not in header:
+        return
+    old = {key.removeprefix("variables/"): arrays.pop(key) for key in list(arrays) if key.startswith("variables/")}
+    replaced = check_table("variables/replaced", old["replaced"], ("n",), np.int64).tolist()
+    grids = list(split(arrays, "heights", np.float32, "n"))
+    own = max(len(grids) - len(replaced), 0)
+    arrays |= joined("heights", grids[:own], np.float32) | {"extents": arrays["extents"][:own]}
+    heights = dict(zip(replaced, grids[own:], strict=True))
+    new = _variables(old, arrays["surface"] - 1, len(arrays["faces/shapes"]), heights)
+    arrays |= {f"variables/{name}": values for name, values in new.items()}
+
+
+def _open_description(description: Description, state: dict[str, Any]) -> None:
+    cameras = {name: one._replace(projection=_projection(one.projection)) for name, one in state["cameras"].items()}
+    vars(description).update({"fields": (), "flexes": {}, **state, "cameras": cameras})
+    description.__post_init__()
+
+
+def _upgrade_variables(state: dict[str, Any]) -> dict[str, Any]:
+    encoding = state["encoding"]
+    old = {
+        name: torch.zeros_like(x, device="cpu").numpy() if isinstance(x, torch.Tensor) else x
+        for name, x in state.items()
+    }
+    old |= {name: np.array(state[name], np.int64) for name in ("geoms", "fields")}
+    surfaces = np.array([encoding.surface_index.get(surface, 0) for surface in encoding.description.surface], np.int64)
+    heights = {geom: field.heights.numpy() for geom, field in state["heights"].items()}
+    return state | {"arrays": _variables(old, surfaces, len(encoding.description.meshes), heights), "frames": {}}
 
 
 def install() -> None:
-    Description.__setstate__ = _set_state  # type: ignore[attr-defined]
+    Description.__setstate__ = _open_description  # type: ignore[attr-defined]
+    usual = Variables.__setstate__
+    Variables.__setstate__ = lambda self, state: usual(self, state if "arrays" in state else _upgrade_variables(state))  # type: ignore[method-assign]

@@ -128,9 +128,11 @@ class Form:
                 self._check_tensor(name, tensor, dtype, axes, tuple(sizes.get(axis, axis) for axis in axes))
 
     def _check_geometry(self, geometry: Geometry) -> None:
-        for tensor, row in zip(geometry, ((layout.GEOM_WORDS,), (layout.LINE,), (layout.LINE,), ()), strict=True):
-            fits = tensor.dtype == torch.int32 and tensor.dim() == len(row) + 1 and tensor.is_contiguous()
-            if not fits or (row and tensor.shape[1] != row[0]) or tensor.device != self.device:
+        for tensor, row in zip(
+            geometry, (layout.GEOM_WORDS, layout.LINE, layout.LINE, layout.MOVING_WORDS), strict=True
+        ):
+            fits = tensor.dtype == torch.int32 and tensor.dim() == 2 and tensor.is_contiguous()
+            if not fits or tensor.shape[1] != row or tensor.device != self.device:
                 raise TorchrayError("the first four tensors must be those of scene.geometry(device), unchanged")
 
     def _check_tensor(

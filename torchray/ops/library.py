@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.kernels import load_kernel
 from torchray.ops import ground
 from torchray.ops.arguments import PUBLIC, Arguments, Form, schema
-from torchray.ops.kernels import load_kernel
 from torchray_kernels.query import Geometry, Hits, common_size
 from torchray_kernels.verify import Inconsistent, verify
 
@@ -18,6 +18,8 @@ from torchray_kernels.verify import Inconsistent, verify
 _OVERLOADS = {"": Arguments._fields[1:PUBLIC], ".sensor": Arguments._fields[1:]}
 _library = torch.library.Library("torchray", "DEF")
 
+# Marks a list of moving geoms that a CUDA graph reads, and would go on reading if it were replaced.
+CAPTURED = "_captured"
 # Checking a layout costs as much as casting a few thousand rays, and a training run has few layouts.
 _KEPT_FORMS = 256
 _forms: dict[tuple[Any, ...], Form] = {}
@@ -27,6 +29,7 @@ def check_geometry(geometry: Geometry, variants: Tensor | None) -> int:
     """Returns how many bodies need poses."""
     # A graph cannot read from the device while it is captured, but its warm-up has been through here.
     if geometry.geoms.is_cuda and torch.cuda.is_current_stream_capturing():
+        vars(geometry.moving)[CAPTURED] = True
         return 0
     try:
         return verify(geometry, variants)
@@ -54,7 +57,7 @@ def _checked(given: Arguments) -> Form:
 
 def _run(form: Form, given: Arguments, results: Sequence[Tensor]) -> None:
     hits = Hits(**dict(zip(form.outputs, results, strict=True)))
-    kernel = load_kernel(given.kernel_name, form.device.type)
+    kernel = load_kernel(given.kernel_name, form.device.type).trace
     if given.headroom:
         ground.trace(kernel, given.geometry, given.rays, given.poses, hits, given.headroom)
     else:

@@ -11,9 +11,7 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.scene.description import KINDS, SIZES, Description
 from torchray.scene.surfaces import HeightField, Mesh, lengths
-
-# Smaller shapes would overflow the kernels' float32 arithmetic.
-MIN_SIZE = 1e-9
+from torchray_kernels.layout import MIN_SIZE
 
 
 def describe_arrays(
@@ -27,12 +25,18 @@ def describe_arrays(
     body_names: Sequence[str] | None,
     body_parent: Any,
     meshes: Sequence[Mesh],
+    fields: Sequence[HeightField],
     proxy: bool,
 ) -> Description:
     if isinstance(shapes, str | Mesh | HeightField):
         raise TorchrayError("shapes must be a list with one entry per geom; put a single shape in a list")
     if not all(isinstance(mesh, Mesh) for mesh in meshes):
-        raise TorchrayError("meshes must be a list of torchray.Mesh")
+        raise TorchrayError("meshes must be a list of torchray.Mesh; height fields go in fields=")
+    if not all(isinstance(field, HeightField) for field in fields):
+        raise TorchrayError("fields must be a list of torchray.HeightField; meshes go in meshes=")
+    for name, bank in (("meshes", meshes), ("fields", fields)):
+        if len(set(bank)) < len(bank):
+            raise TorchrayError(f"{name} lists one object twice, which would shift the indices after it")
     n = len(shapes)
     limits.check("the scene", n, "geoms")
     kind = tuple(_kind_of(shape) for shape in shapes)
@@ -69,6 +73,7 @@ def describe_arrays(
         body_pos=np.zeros((bodies, 3)),
         body_quat=identity.repeat(bodies, 0),
         meshes=tuple(dict.fromkeys([*meshes, *(shape for shape in shapes if isinstance(shape, Mesh))])),
+        fields=tuple(fields),
         proxy=bool(proxy),
     )
 

@@ -1,6 +1,5 @@
 """What must hold of a description, however it came: from arrays, a simulator, a file or a pickle."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.scene.description import SIZES, Attachment, Camera, Description
-from torchray.scene.surfaces import HeightField, Mesh, lengths
+from torchray.scene.surfaces import HeightField, Mesh, Rope, lengths
 from torchray_kernels import layout
 
 # Of a rotation that is used as it is, and may have been normalised in float32.
@@ -100,7 +99,17 @@ def _check_surfaces(scene: Description) -> None:
         found = "mesh" if surface in meshes else "hfield" if isinstance(surface, HeightField) else surface
         if found != (kind if kind in ("mesh", "hfield") else None):
             raise TorchrayError(f"geom {scene.label(geom)} is of kind {kind!r:.80}, which its surface is not")
-    fields = {surface for surface in scene.surface if isinstance(surface, HeightField)}
+    fields = set(scene.fields)
+    if not all(isinstance(field, HeightField) for field in fields):
+        raise TorchrayError("fields must list height fields")
+    for geom, flex in scene.flexes.items():
+        if geom not in range(len(scene.kind)) or scene.kind[geom] != "flex" or not isinstance(flex, Mesh | Rope):
+            raise TorchrayError(f"geom {geom!r:.80} has the shape of a flex, and is none")
+        if isinstance(flex, Rope):
+            _check_lengths("vertices", check_table("vertices", flex.vertices, ("n", 3), np.float32))
+            check_ids("an edge's vertices", check_table("edges", flex.edges, ("m", 2), np.int32), len(flex.vertices))
+            checks.number("a rope's radius", flex.radius, least=0, most=layout.MAX_LENGTH)
+    meshes |= {flex for flex in scene.flexes.values() if isinstance(flex, Mesh)}
     limits.check("the scene", len(meshes), "meshes")
     limits.check("the scene", len(fields), "height fields")
     limits.check("the scene", sum(limits.elements(mesh._faces) for mesh in meshes) // 3, "triangles")
@@ -111,10 +120,6 @@ def _check_surfaces(scene: Description) -> None:
         if not len(check_table("faces", mesh._faces, ("m", 3), np.int32)):
             raise TorchrayError("a mesh needs at least one face")
         check_ids("a face's vertices", mesh._faces, len(mesh._vertices))
-    check_fields(fields)
-
-
-def check_fields(fields: Iterable[HeightField]) -> None:
     for field in fields:
         _check_lengths("heights", check_table("heights", field._heights, ("rows", "columns"), np.float32))
         _check_lengths("a height field's extent", check_table("its extent", field._extent, (3,), np.float64))

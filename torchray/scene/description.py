@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchray.checks import Array
 from torchray.contract import Support
-from torchray.scene.surfaces import HeightField, Mesh
+from torchray.scene.surfaces import HeightField, Mesh, Rope
 
 KINDS = ("plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "hfield")
 # What each primitive reads from its size, as in MuJoCo.
@@ -75,16 +75,30 @@ class Description:
     body_pos: Array  # in the world; read for static bodies only
     body_quat: Array
     meshes: tuple[Mesh, ...]  # also those that no geom shows yet
+    fields: tuple[HeightField, ...] = ()  # as `meshes`; those that geoms show are added
     proxy: bool = False
     native: Native | None = None
     note: str = ""  # why a body may be missing or static
     sites: dict[str, Attachment] = field(default_factory=dict)
     cameras: dict[str, Camera] = field(default_factory=dict)
+    # By geom: a cloth's triangles, a solid's shell or a rope, at rest in the world.
+    flexes: dict[int, Mesh | Rope] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        shown = (surface for surface in self.surface if isinstance(surface, HeightField))
+        object.__setattr__(self, "fields", tuple(dict.fromkeys([*self.fields, *shown])))
 
     def label(self, geom: int) -> str:
         return repr(self.geom_names[geom]) if self.geom_names[geom] else f"number {geom}"
 
     def refusal(self, geom: int) -> str:
+        if geom in self.flexes:
+            name = self.geom_names[geom] or geom
+            return (
+                f"geom {self.label(geom)} is a flex, whose vertices are not in the poses. Build the sensor on a MuJoCo "
+                f"backend's scene, declare it with scene.with_variables(vertices=[{name!r}], ...) and call "
+                f"set_vertices, or leave it out with scene.select(exclude_geoms=[{name!r}])"
+            )
         return (
             f"geom {self.label(geom)} is of kind {self.kind[geom]!r}, which torchray cannot cast exactly; "
             f"leave it out with scene.select(exclude_geoms=[{self.geom_names[geom] or geom!r}])"

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -23,7 +23,7 @@ from torchray_kernels.query import Geometry
 
 T = TypeVar("T")
 
-_KERNEL_KINDS = {
+KERNEL_KINDS = {
     "plane": layout.PLANE,
     "sphere": layout.ELLIPSOID,
     "capsule": layout.CAPSULE,
@@ -33,6 +33,17 @@ _KERNEL_KINDS = {
     "mesh": layout.SURFACE,
     "hfield": layout.SURFACE,
 }
+
+
+class Slots(NamedTuple):
+    """The variants of an environment."""
+
+    geoms: Array  # of each slot
+    leaves: int  # how many of the first hang in its tree
+    first_row: int
+
+
+NO_SLOTS = Slots(np.empty(0, int), 0, 0)
 
 
 def half_extents(kind: str, size: Tensor) -> Tensor:
@@ -75,51 +86,60 @@ class Encoding:
         """Trees are rebuilt rather than stored, so their layout is free to change."""
         return Encoding, (self.description,)
 
-    def geometry(
-        self, selected: Array, device: torch.device, variable: Sequence[int], surfaces: Tensor | None
-    ) -> Geometry:
-        """`variable` lists the geoms that have variants, and `surfaces` stands in for the shared pool."""
-        scene = self.description
-        for geom in np.flatnonzero(selected).tolist():
-            if scene.kind[geom] not in KINDS:
-                raise UnsupportedError(scene.refusal(geom))
-        rows = np.arange(len(selected), dtype=np.int32)
-        rows[list(variable)] = ~np.arange(len(variable))
-        is_static = scene.body_static[scene.body] & (rows >= 0)
-        static, moving = np.flatnonzero(selected & is_static), rows[selected & ~is_static]
-
-        def kept(key: Hashable, make: Callable[[], Array]) -> Tensor:
+    def _kept(self, key: Hashable, device: torch.device, make: Callable[[], Array]) -> Tensor:
+        with self._lock, torch.inference_mode(False):
             tensor = self._tensors.get((key, device))
             if tensor is None:
                 tensor = self._tensors[key, device] = pin_address(_aligned(make()).to(device))
             return tensor
 
-        with self._lock, torch.inference_mode(False):
-            geoms, pool = self.tables
-            return Geometry(
-                kept("geoms", lambda: geoms),
-                kept("surfaces", lambda: pool.lines) if surfaces is None else surfaces,
-                kept(("static", static.tobytes()), lambda: build.static_tree(geoms, static)),
-                kept(("moving", moving.tobytes()), lambda: moving),
-            )
+    def pool(self, device: torch.device) -> Tensor:
+        return self._kept("surfaces", device, lambda: self.tables[1].lines)
+
+    def geometry(
+        self, selected: Array, device: torch.device, slots: Slots = NO_SLOTS, surfaces: Tensor | None = None
+    ) -> Geometry:
+        """`surfaces` stands in for the shared pool."""
+        scene, shared = self.description, selected.copy()
+        shared[slots.geoms] = False
+        for geom in np.flatnonzero(shared).tolist():
+            if scene.kind[geom] not in KINDS:
+                raise UnsupportedError(scene.refusal(geom))
+        geoms, is_static = self.tables[0], scene.body_static[scene.body]
+        static, moving = np.flatnonzero(shared & is_static), np.flatnonzero(shared & ~is_static)
+        hung, own = np.split(np.flatnonzero(selected[slots.geoms]), [selected[slots.geoms[: slots.leaves]].sum()])
+        listed = moving, slots.first_row + own, slots.geoms[own]
+
+        def table() -> Array:
+            marked = geoms.copy() if len(hung) else geoms
+            marked[slots.geoms[hung], layout.GEOM_VARIES] = 1
+            return marked
+
+        return Geometry(
+            self._kept(("geoms", slots.geoms[hung].tobytes()), device, table),
+            self.pool(device) if surfaces is None else surfaces,
+            self._kept(("static", static.tobytes()), device, lambda: build.static_tree(geoms, static)),
+            self._kept(("moving", *(x.tobytes() for x in listed)), device, lambda: build.moving_list(geoms, *listed)),
+        )
 
     @property
     @_once
     def surface_index(self) -> dict[Any, int]:
-        fields = (surface for surface in self.description.surface if isinstance(surface, HeightField))
-        return {surface: i for i, surface in enumerate(dict.fromkeys([*self.description.meshes, *fields]))}
+        return {surface: i for i, surface in enumerate([*self.description.meshes, *self.description.fields])}
+
+    def anchors(self, geoms: Array) -> tuple[Array, Array]:
+        """The positions and rotations that these geoms' own are within: a static body's, and else none."""
+        scene = self.description
+        body = scene.body[geoms] * scene.body_static[scene.body[geoms]]
+        return scene.body_pos[body], _matrices(scene.body_quat[body])
 
     @property
     @_once
     def poses(self) -> tuple[Array, Array]:
         """Positions and rotations. Static geoms are placed in the world once; the others stay in their bodies."""
         scene = self.description
-        anchor = np.where(scene.body_static[scene.body], scene.body, 0)
-        body_pos, body_quat, pos, quat = map(
-            torch.from_numpy, (scene.body_pos[anchor], scene.body_quat[anchor], scene.pos, scene.quat)
-        )
-        rotation = rotations.matrix(rotations.normalise(rotations.multiply(body_quat, quat)))
-        return (body_pos + rotations.rotate(body_quat, pos)).numpy(), rotation.numpy()
+        position, rotation = self.anchors(np.arange(len(scene.kind)))
+        return position + np.einsum("nij,nj->ni", rotation, scene.pos), rotation @ _matrices(scene.quat)
 
     @property
     @_once
@@ -143,7 +163,7 @@ class Encoding:
         position, rotation = self.poses[0], self.poses[1].copy()
         pool = build.encode_surfaces(
             [((mesh._vertices @ turns[index[mesh]].T).astype(np.float32), mesh._faces) for mesh in scene.meshes],
-            [(field._heights, field._extent) for field in index if isinstance(field, HeightField)],
+            [(field._heights, field._extent) for field in scene.fields],
         )
         half, kinds = np.zeros_like(scene.size), np.array(scene.kind, str)
         for kind in set(scene.kind):
@@ -157,7 +177,7 @@ class Encoding:
             if isinstance(surface, HeightField):
                 cells[geom] = np.subtract(surface._heights.shape[::-1], 1)
         geoms = build.encode_geoms(
-            kind=np.array([_KERNEL_KINDS.get(kind, layout.ABSENT) for kind in scene.kind]),
+            kind=np.array([KERNEL_KINDS.get(kind, layout.ABSENT) for kind in scene.kind]),
             rotation=rotation,
             position=position,
             half=half,
@@ -168,6 +188,29 @@ class Encoding:
             fixed=scene.body_static[scene.body],
         )
         return _aligned(geoms).numpy(), pool._replace(lines=_aligned(pool.lines).numpy())
+
+    @property
+    @_once
+    def bank(self) -> Array:
+        """A record for each mesh and then each height field."""
+        scene, pool = self.description, self.tables[1]
+        zero = np.zeros(len(pool.roots), int)
+        cells = [(0, 0)] * len(scene.meshes) + [np.subtract(field._heights.shape[::-1], 1) for field in scene.fields]
+        return build.encode_geoms(
+            kind=zero,
+            rotation=self.turns,
+            position=np.zeros_like(pool.low),
+            half=(pool.high - pool.low) / 2,
+            centre=(pool.high + pool.low) / 2,
+            body=zero,
+            root=pool.roots,
+            cells=np.reshape(cells, (-1, 2)),
+            fixed=zero,
+        )
+
+
+def _matrices(quat: Array) -> Array:
+    return rotations.matrix(rotations.normalise(torch.from_numpy(quat))).numpy()
 
 
 def _aligned(words: Array) -> Tensor:

@@ -11,7 +11,7 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.scene.description import Attachment, Camera, Description
 from torchray.scene.model_files import load_spec
-from torchray.scene.surfaces import HeightField, Mesh
+from torchray.scene.surfaces import HeightField, Mesh, Rope
 
 LAST_GROUP = 5
 URDF_NOTE = (
@@ -36,10 +36,13 @@ def compile_model(source: Any, *, keep_links: bool = False) -> Any:
 
 
 def describe_model(model: Any) -> tuple[Description, Array]:
-    """The description, and which geoms are visible. Flexes follow the geoms, so that they can be refused by name."""
+    """The description, and which geoms are visible. Flexes follow the geoms."""
     limits.check("the model", model.nmeshface, "triangles")
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
+    if model.nflex:
+        mujoco.mj_comPos(model, data)
+        mujoco.mj_flex(model, data)
     # body_weldid would not do: MuJoCo 3 counts mocap bodies as welded to the world.
     static = (model.body_jntnum == 0) & (model.body_mocapid < 0)
     for body in range(1, model.nbody):
@@ -47,7 +50,8 @@ def describe_model(model: Any) -> tuple[Description, Array]:
     kinds = [mujoco.mjtGeom(int(kind)).name.removeprefix("mjGEOM_").lower() for kind in model.geom_type]
     assets = [(kind, int(index)) for kind, index in zip(kinds, model.geom_dataid, strict=True)]
     meshes = [("mesh", index) for index in range(model.nmesh)]
-    surfaces: dict[tuple[str, int], Any] = {asset: _surface(model, *asset) for asset in {*assets, *meshes}}
+    fields = [("hfield", index) for index in range(model.nhfield)]
+    surfaces: dict[tuple[str, int], Any] = {asset: _surface(model, *asset) for asset in {*assets, *meshes, *fields}}
 
     def with_flexes(values: Array, row: Any) -> Array:
         return np.concatenate([values, np.broadcast_to(row, (model.nflex, *values.shape[1:]))])
@@ -67,6 +71,8 @@ def describe_model(model: Any) -> tuple[Description, Array]:
         body_pos=data.xpos.copy(),
         body_quat=data.xquat.copy(),
         meshes=tuple(surfaces[mesh] for mesh in meshes),
+        fields=tuple(surfaces[field] for field in fields),
+        flexes={model.ngeom + flex: _flex(model, data, flex) for flex in range(model.nflex)},
         sites={name: _attachment(model.site(name)) for name in _names(model, "SITE", model.nsite) if name},
         cameras={name: _camera(model, name) for name in _names(model, "CAMERA", model.ncam) if name},
     )
@@ -90,6 +96,21 @@ def _surface(model: Any, kind: str, index: int) -> Mesh | HeightField | None:
         half_x, half_y, elevation, base = model.hfield_size[index]
         return HeightField(model.hfield(index).data * elevation, half_size=(half_x, half_y), base=base)
     return None
+
+
+def _flex(model: Any, data: Any, flex: int) -> Mesh | Rope:
+    vertices = data.flexvert_xpos[model.flex_vertadr[flex] :][: model.flex_vertnum[flex]]
+    if model.flex_dim[flex] == 3:
+        return Mesh(
+            vertices, model.flex_shell[model.flex_shelldataadr[flex] :][: 3 * model.flex_shellnum[flex]].reshape(-1, 3)
+        )
+    corners = model.flex_dim[flex] + 1
+    elements = model.flex_elem[model.flex_elemdataadr[flex] :][: corners * model.flex_elemnum[flex]].reshape(
+        -1, corners
+    )
+    if corners == 3:
+        return Mesh(vertices, elements)
+    return Rope(vertices.astype(np.float32), elements.astype(np.int32), float(model.flex_radius[flex]))
 
 
 def _attachment(view: Any) -> Attachment:

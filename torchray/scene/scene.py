@@ -1,7 +1,7 @@
 """`Scene`: a description, and which of its geoms rays can hit."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,21 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks, limits
+from torchray import checks
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.rows import Rows
 from torchray.scene import storage
 from torchray.scene.arrays import describe_arrays
 from torchray.scene.consistency import check_table
-from torchray.scene.description import Description
+from torchray.scene.description import KINDS, Description
 from torchray.scene.encoding import Encoding
-from torchray.scene.selection import Names, in_groups, is_mask, listed, matching, with_descendants
+from torchray.scene.selection import Names, in_groups, in_order, is_mask, listed, matching, with_descendants
 from torchray.scene.surfaces import HeightField, Mesh, read_only
+from torchray.scene.values import KINDS_WITH
 from torchray.scene.variables import Variables
 from torchray_kernels.query import Geometry
 
 PICKLE_VERSION = 2
+_ROLES = {"geoms": "geoms", "heights": "fields", "vertices": "deformed"}
 
 
 class Scene:
@@ -66,16 +68,18 @@ class Scene:
         body_names: Sequence[str] | None = None,
         body_parent: Any = None,
         meshes: Sequence[Mesh] = (),
+        fields: Sequence[HeightField] = (),
         proxy: bool = False,
     ) -> "Scene":
         """From one entry per geom, with no need for MuJoCo. Body 0 is the world; every other body moves.
 
         A shape is "plane", "sphere", "capsule", "ellipsoid", "cylinder", "box", a `Mesh` or a `HeightField`.
         Sizes are MuJoCo's half extents and radii. `pos` and `quat` place each geom in its `body`.
-        `meshes` are further ones for variable geoms to choose. A `proxy` only stands in for a simulator's geometry.
+        `meshes` and `fields` are banks for variable geoms to choose from. A `proxy` only stands in for a simulator's
+        geometry.
         """
         description = describe_arrays(
-            shapes, size, pos, quat, body, group, geom_names, body_names, body_parent, meshes, proxy
+            shapes, size, pos, quat, body, group, geom_names, body_names, body_parent, meshes, fields, proxy
         )
         return cls(Encoding(description), np.ones(len(shapes), bool))
 
@@ -146,64 +150,85 @@ class Scene:
             return f"the geoms that it names are in the groups {np.unique(self.description.group[by_name]).tolist()}"
         return "those bodies have no geoms of their own; subtrees= takes in their descendants' too"
 
-    def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = ()) -> "Scene":
-        """A scene in which `geoms` can differ between environments, and the height fields in `heights` be replaced.
+    def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = (), vertices: Names = ()) -> "Scene":
+        """A scene in which each environment can have its own `geoms`, `heights` of fields and `vertices` of meshes.
 
         Its selections, and all their sensors, share those values.
         """
         if self.description.native is not None:
             raise UnsupportedError("a native scene shows its simulator's model; change that model instead")
-        if self.variables is not None:
+        if self.variants is not None:
             raise TorchrayError("this scene already has variables; declare them all in one call")
-        declared = (matching("geom", names, self.geom_names).nonzero()[0].tolist() for names in (geoms, heights))
-        return Scene(
-            self.encoding,
-            self.selection,
-            Variables(self.encoding, self.selection, limits.environments(num_envs), *declared),
+        variables = Variables(self.encoding, self.selection, num_envs)
+        variables.widen(
+            *(matching("geom", names, self.geom_names).nonzero()[0] for names in (geoms, heights, vertices))
         )
+        return Scene(self.encoding, self.selection, variables)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def set_geom(
         self,
-        geom: str | int,
+        geom: Names,
         *,
         rows: Rows = None,
         size: Any = None,
         pos: Any = None,
         quat: Any = None,
         mesh: Any = None,
+        field: Any = None,
         visible: Any = None,
     ) -> None:
-        """Change a variable geom in some environments. `size` is MuJoCo's three numbers, and `mesh` indexes `meshes`.
+        """Change variable geoms in some environments. `size` is MuJoCo's three numbers; `mesh` and `field` are indices.
 
-        A value is one for all rows, or has a row for every environment (with a mask) or for each id.
+        A value is [rows, geoms, ...], with a row for every environment (with a mask) or for each id, or [geoms, ...]
+        for all rows. Geoms are in the order given, and those of a pattern in the order of their ids.
         """
-        values = {"size": size, "pos": pos, "quat": quat, "mesh": mesh, "visible": visible}
-        variables, index = self._declared(geom, "geoms")
-        if not variables.selected[index]:
-            raise UnsupportedError(
-                f"no ray can hit geom {self.description.label(index)}: its alpha is 0, or it was not selected when "
-                "the variables were declared. To hide a geom for a time, use set_geom(visible=False)"
-            )
-        variables.set_geom(index, rows, {name: value for name, value in values.items() if value is not None})
+        given = {"size": size, "pos": pos, "quat": quat, "mesh": mesh, "field": field, "visible": visible}
+        values = {name: value for name, value in given.items() if value is not None}
+        variables, geoms = self._declared(geom, "geoms", tuple(values))
+        variables.set_geom(geoms, rows, values)
 
-    def set_heights(self, geom: str | int, heights: Any) -> None:
-        """Replace a variable height field's data, in metres and of the same shape, in every environment."""
-        variables, index = self._declared(geom, "heights")
-        variables.set_heights(index, heights)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def set_heights(self, geom: str | int, heights: Any, *, rows: Rows = None) -> None:
+        """Replace a variable height field's data, in metres and of its shape: for all rows alike, or for each."""
+        variables, (index,) = self._declared(_id_of("geom", geom, self.geom_names), "heights", ("heights",))
+        variables.set_shape(index, rows, heights)
 
-    def _declared(self, geom: str | int, role: str) -> tuple[Variables, int]:
-        index, variables = _id_of("geom", geom, self.geom_names), self.variables
-        if variables is None or index not in (variables.geoms if role == "geoms" else variables.fields):
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def set_vertices(self, geom: str | int, vertices: Any, *, rows: Rows = None) -> None:
+        """Move the vertices of a variable mesh or flex, [rows, vertices, 3] in the geom's frame."""
+        variables, (index,) = self._declared(_id_of("geom", geom, self.geom_names), "vertices", ("vertices",))
+        variables.set_shape(index, rows, vertices)
+
+    def _declared(self, wanted: Names, role: str, names: tuple[str, ...]) -> tuple[Variables, tuple[int, ...]]:
+        """The geoms, which can take these values. Checking thousands takes longer than writing a row of them."""
+        variables, key = self.variables, (role, names, *((type(item), item) for item in listed(wanted)))
+        if variables is not None and variables.followed and names != ("visible",):
             raise UnsupportedError(
-                f"geom {self.description.label(index)} cannot change: declare it with "
-                f"scene.with_variables({role}=[{geom!r}], ...), and build the sensors on the scene that returns"
+                "this scene follows its simulator, which would undo the change; make it in the simulator's model"
             )
-        return variables, index
+        if variables is not None and all(isinstance(item, Hashable) for _, item in key[2:]) and key in variables.lists:
+            return variables, variables.lists[key]
+        scene, geoms = self.description, tuple(in_order("geom", wanted, self.geom_names))
+        declared = () if variables is None else getattr(variables, _ROLES[role])
+        for geom in set(geoms).difference(declared) if declared else geoms:
+            name = self.geom_names[geom] or geom
+            how = f"scene.with_variables({role}=[{name!r}], ...), and build the sensors on the scene that returns"
+            how = f"the backend's variable_geoms=[{name!r}]" if variables is not None and variables.followed else how
+            raise UnsupportedError(f"geom {scene.label(geom)} cannot change: declare it with {how}")
+        if variables is None or len(set(geoms)) < len(geoms) or not geoms:
+            raise TorchrayError(f"name each geom once, and at least one; got {wanted!r:.200}")
+        for geom in geoms if role == "geoms" else ():
+            _check_takes(scene, variables, geom, names)
+        variables.keep(key, geoms)
+        return variables, geoms
 
     def geometry(self, device: torch.device | str = "cpu") -> Geometry:
         """The four tensors that `torch.ops.torchray` takes. They are shared, so do not change them."""
-        variable, surfaces = ((), None) if self.variables is None else (self.variables.ids, self.variables.surfaces)
-        return self.encoding.geometry(self.selection, torch.empty(0, device=device).device, variable, surfaces)
+        place, own = torch.empty(0, device=device).device, self.variables and self.variables.encoded
+        if own is None:
+            return self.encoding.geometry(self.selection, place)
+        return self.encoding.geometry(self.selection, place, own.layout, own.surfaces)
 
     def body_id(self, body: str | int) -> int:
         try:
@@ -237,6 +262,10 @@ class Scene:
     @property
     def meshes(self) -> tuple[Mesh, ...]:
         return self.description.meshes
+
+    @property
+    def fields(self) -> tuple[HeightField, ...]:
+        return self.description.fields
 
     @property
     def variants(self) -> Tensor | None:
@@ -292,6 +321,23 @@ class Scene:
         check_table("selected", self.selection, (len(self.kind),), np.bool_)
         if self.variables is not None and self.variables.encoding is not self.encoding:
             raise TorchrayError("the scene's variables belong to another scene")
+
+
+def _check_takes(scene: Description, variables: Variables, geom: int, names: tuple[str, ...]) -> None:
+    kind = scene.kind[geom]
+    if kind not in KINDS:
+        raise UnsupportedError(
+            scene.refusal(geom) if geom not in variables.deformed else "a flex takes set_vertices alone"
+        )
+    if not variables.selected[geom]:
+        raise UnsupportedError(
+            f"no ray can hit geom {scene.label(geom)}: its alpha is 0, or it was not selected when "
+            "the variables were declared. To hide a geom for a time, use set_geom(visible=False)"
+        )
+    for name in names:
+        if kind not in KINDS_WITH.get(name, KINDS) or (name == "mesh" and geom in variables.deformed):
+            own = " with its own vertices" * (geom in variables.deformed)
+            raise TorchrayError(f"geom {scene.label(geom)} is a {kind}{own}, which has no {name} to set")
 
 
 def _id_of(kind: str, name: str | int, names: tuple[str, ...]) -> int:

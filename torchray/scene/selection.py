@@ -25,17 +25,22 @@ def is_mask(items: list[Name]) -> bool:
 
 
 def matching(kind: str, wanted: Names, names: Sequence[str]) -> Array:
-    """A string is a name if there is such a name, and otherwise a regular expression for whole names."""
     mask = np.zeros(len(names), bool)
-    items = listed(wanted)
+    mask[in_order(kind, wanted, names)] = True
+    return mask
+
+
+def in_order(kind: str, wanted: Names, names: Sequence[str]) -> list[int]:
+    """A string is a name if there is such a name, and otherwise a regular expression for whole names."""
+    items, ids = listed(wanted), list[int]()
     if len(items) == len(names) and is_mask(items):
-        return np.array(items, bool)
+        return [i for i, item in enumerate(items) if item]
     index = {name: i for i, name in enumerate(names) if name}
     for item in items:
         if not isinstance(item, str | re.Pattern):
-            mask[checks.whole(f"a {kind} id", item, most=len(names) - 1)] = True
+            ids.append(checks.whole(f"a {kind} id", item, most=len(names) - 1))
         elif isinstance(item, str) and item in index:
-            mask[index[item]] = True
+            ids.append(index[item])
         else:
             try:
                 pattern = re.compile(item)
@@ -45,8 +50,8 @@ def matching(kind: str, wanted: Names, names: Sequence[str]) -> Array:
             found = [i for name, i in index.items() if pattern.fullmatch(name)]
             if not found:
                 raise checks.unknown_name(kind, pattern.pattern, names)
-            mask[found] = True
-    return mask
+            ids += found
+    return ids
 
 
 def in_groups(wanted: Names, group: Array) -> Array:

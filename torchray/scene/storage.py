@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchray import archives, checks, limits
 from torchray.checks import Array
@@ -14,8 +13,8 @@ from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene.consistency import check_ids, check_table
 from torchray.scene.description import Attachment, Camera, Description
 from torchray.scene.encoding import Encoding
-from torchray.scene.surfaces import HeightField, Mesh
-from torchray.scene.variables import SHAPES, Variables
+from torchray.scene.surfaces import HeightField, Mesh, Rope
+from torchray.scene.variables import Variables
 from torchray.settings import UPGRADES
 
 VERSION = 2
@@ -32,22 +31,23 @@ Parts = tuple[Encoding, Array, Variables | None]
 def save(path: str | os.PathLike[str], scene: Description, selected: Array, variables: Variables | None) -> None:
     if scene.native is not None:
         raise UnsupportedError("a native scene belongs to its running simulator, and cannot be saved")
-    fields = list(dict.fromkeys(surface for surface in scene.surface if isinstance(surface, HeightField)))
-    index: dict[Any, int] = {surface: i for i, surface in enumerate([None, *scene.meshes, *fields])}
+    index: dict[Any, int] = {surface: i for i, surface in enumerate([None, *scene.meshes, *scene.fields])}
     header: dict[str, Any] = {name: getattr(scene, name) for name in (*_WORDS, "proxy", "note", "sites", "cameras")}
     arrays = {name: getattr(scene, name) for name in _TABLES}
     arrays |= {"selected": selected, "surface": np.array([index[surface] for surface in scene.surface], np.int64)}
     if variables is not None:
         header["num_envs"] = variables.num_envs
-        arrays |= {f"variables/{name}": getattr(variables, name).detach().cpu().numpy() for name in SHAPES}
-        ids = {"geoms": variables.geoms, "fields": variables.fields, "replaced": list(variables.heights)}
-        arrays |= {f"variables/{name}": np.array(values, np.int64) for name, values in ids.items()}
-        arrays["variables/selected"] = variables.selected
-        fields += variables.heights.values()
-    arrays |= _joined("vertices", [mesh._vertices for mesh in scene.meshes], np.float32)
-    arrays |= _joined("faces", [mesh._faces for mesh in scene.meshes], np.int32)
-    arrays |= _joined("heights", [field._heights for field in fields], np.float32)
-    arrays["extents"] = np.array([field._extent for field in fields], np.float64).reshape(-1, 3)
+        arrays |= {f"variables/{name}": values for name, values in variables.stored().items()}
+    ropes = {geom: flex for geom, flex in scene.flexes.items() if isinstance(flex, Rope)}
+    sheets = {geom: flex for geom, flex in scene.flexes.items() if isinstance(flex, Mesh)}
+    header |= {"sheets": list(sheets), "ropes": [(geom, rope.radius) for geom, rope in ropes.items()]}
+    meshes = *scene.meshes, *sheets.values()
+    arrays |= joined("vertices", [mesh._vertices for mesh in meshes], np.float32)
+    arrays |= joined("faces", [mesh._faces for mesh in meshes], np.int32)
+    arrays |= joined("rope_vertices", [rope.vertices for rope in ropes.values()], np.float32)
+    arrays |= joined("edges", [rope.edges for rope in ropes.values()], np.int32)
+    arrays |= joined("heights", [field._heights for field in scene.fields], np.float32)
+    arrays["extents"] = np.array([field._extent for field in scene.fields], np.float64).reshape(-1, 3)
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     limits.check_bytes("the scene's list of names", arrays["header"].nbytes, MAX_HEADER_BYTES)
     archives.write(checks.path(path), {"version": VERSION, **arrays}, durable=True)
@@ -68,14 +68,14 @@ def load(path: str | os.PathLike[str]) -> Parts:
         raise TorchrayError(f"the header of {file} is not as Scene.save writes it ({error!r:.200})") from None
 
 
-def _joined(name: str, tables: Sequence[Array], dtype: Any) -> dict[str, Array]:
+def joined(name: str, tables: Sequence[Array], dtype: Any) -> dict[str, Array]:
     return {
         name: np.concatenate([np.empty(0, dtype), *(table.ravel() for table in tables)]),
         f"{name}/shapes": np.array([table.shape for table in tables], np.int64).reshape(-1, 2),
     }
 
 
-def _split(arrays: dict[str, Array], name: str, dtype: Any, count: int | str) -> Iterator[Array]:
+def split(arrays: dict[str, Array], name: str, dtype: Any, count: int | str) -> Iterator[Array]:
     values = check_table(name, arrays[name], ("n",), dtype)
     shapes = check_table(f"{name}/shapes", arrays[f"{name}/shapes"], (count, 2), np.int64).tolist()
     if any(min(shape) < 1 for shape in shapes) or sum(rows * columns for rows, columns in shapes) != len(values):
@@ -85,12 +85,12 @@ def _split(arrays: dict[str, Array], name: str, dtype: Any, count: int | str) ->
         yield values[start : (start := start + rows * columns)].reshape(rows, columns)
 
 
-def _surfaces(arrays: dict[str, Array], replaced: int) -> tuple[list[Mesh], list[HeightField]]:
+def _surfaces(arrays: dict[str, Array]) -> tuple[list[Mesh], list[HeightField]]:
     meshes, extents = len(arrays["faces/shapes"]), check_table("extents", arrays["extents"], ("n", 3), np.float64)
     limits.check("it", meshes, "meshes")
-    limits.check("it", max(len(extents) - replaced, replaced), "height fields")
-    pairs = zip(_split(arrays, "vertices", np.float32, meshes), _split(arrays, "faces", np.int32, meshes), strict=True)
-    grids = zip(_split(arrays, "heights", np.float32, len(extents)), extents.tolist(), strict=True)
+    limits.check("it", len(extents), "height fields")
+    pairs = zip(split(arrays, "vertices", np.float32, meshes), split(arrays, "faces", np.int32, meshes), strict=True)
+    grids = zip(split(arrays, "heights", np.float32, len(extents)), extents.tolist(), strict=True)
     return [Mesh(*pair) for pair in pairs], [HeightField(z, half_size=(x, y), base=base) for z, (x, y, base) in grids]
 
 
@@ -100,22 +100,28 @@ def _parts(arrays: dict[str, Array]) -> Parts:
         raise UnsupportedError(f"it is in format {version}; upgrade torchray to load it")
     limits.check_bytes("its list of names", arrays["header"].nbytes, MAX_HEADER_BYTES)
     header = json.loads(arrays["header"].tobytes())
-    replaced = _ids(arrays, "replaced") if "num_envs" in header else []
-    meshes, fields = _surfaces(arrays, len(replaced))
-    shown = max(len(fields) - len(replaced), 0)
-    surfaces = [None, *meshes, *fields[:shown]]
+    if version < VERSION:
+        UPGRADES["scene"](header, arrays)
+    meshes, fields = _surfaces(arrays)
+    plain_meshes, count = len(meshes) - len(header["sheets"]), len(header["ropes"])
+    flexes: dict[int, Mesh | Rope] = dict(zip(header["sheets"], meshes[plain_meshes:], strict=True))
+    parts = split(arrays, "rope_vertices", np.float32, count), split(arrays, "edges", np.int32, count)
+    flexes |= {geom: Rope(*pair, radius) for (geom, radius), *pair in zip(header["ropes"], *parts, strict=True)}
+    surfaces = [None, *meshes[:plain_meshes], *fields]
     check_ids("surface", check_table("surface", arrays["surface"], (len(header["kind"]),), np.int64), len(surfaces))
     plain: dict[str, Any] = {name: arrays[name] for name in _TABLES} | {name: tuple(header[name]) for name in _WORDS}
     encoding = Encoding(
         Description(
             **plain,
             surface=tuple(surfaces[index] for index in arrays["surface"].tolist()),
-            meshes=tuple(meshes),
+            meshes=tuple(meshes[:plain_meshes]),
+            fields=tuple(fields),
+            flexes=flexes,
             proxy=header["proxy"],
             note=header["note"],
             sites={name: Attachment(*_tuples(site)) for name, site in header["sites"].items()},
             cameras={
-                name: UPGRADES["camera"](Camera(Attachment(*_tuples(attachment)), *_tuples(rest)))
+                name: Camera(Attachment(*_tuples(attachment)), *_tuples(rest))
                 for name, (attachment, *rest) in header["cameras"].items()
             },
         )
@@ -123,20 +129,9 @@ def _parts(arrays: dict[str, Array]) -> Parts:
     selected = check_table("selected", arrays["selected"], (len(header["kind"]),), np.bool_)
     if "num_envs" not in header:
         return encoding, selected, None
-    values = {
-        name: torch.from_numpy(check_table(f"variables/{name}", arrays[f"variables/{name}"], shape, dtype))
-        for name, dtype in zip(SHAPES, (np.float32, np.float32, np.float32, np.int64, np.bool_), strict=True)
-        for shape in [(header["num_envs"], "geoms", *SHAPES[name])]
-    }
-    declared = arrays["variables/selected"], header["num_envs"], _ids(arrays, "geoms"), _ids(arrays, "fields")
-    heights = dict(zip(replaced, fields[shown:], strict=True))
-    return encoding, selected, Variables(encoding, *declared, values=values, heights=heights)
-
-
-def _ids(arrays: dict[str, Array], name: str) -> list[int]:
-    ids = check_table(f"variables/{name}", arrays[f"variables/{name}"], ("n",), np.int64)
-    limits.check(f"variables/{name}", len(ids), "geoms")
-    return [*ids.tolist()]
+    variables = Variables(encoding, arrays["variables/selected"], header["num_envs"])
+    variables.restore({key.removeprefix("variables/"): x for key, x in arrays.items() if key.startswith("variables/")})
+    return encoding, selected, variables
 
 
 def _tuples(values: list[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Meshes and height fields, which geoms refer to and share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -77,3 +77,11 @@ class HeightField:
     @property
     def base(self) -> float:
         return float(self._extent[2])
+
+
+class Rope(NamedTuple):
+    """A capsule along each edge."""
+
+    vertices: Array  # float32 [n, 3]
+    edges: Array  # int32 [m, 2]
+    radius: float

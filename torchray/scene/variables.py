@@ -1,247 +1,292 @@
-"""The part of a scene that can change: a record per environment for some geoms, and some height fields' data."""
+"""The part of a scene that can change, and the writes to it."""
 
-from functools import cache
+import uuid
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks, limits, rotations
+from torchray import limits, rotations
 from torchray.checks import Array
-from torchray.errors import TorchrayError
-from torchray.module import DeviceModule
-from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
-from torchray.scene.arrays import MIN_SIZE
-from torchray.scene.consistency import check_fields, check_ids, check_table
-from torchray.scene.encoding import Encoding, half_extents
-from torchray.scene.surfaces import HeightField
-from torchray_kernels import build, layout
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.module import DeviceModule, by_row
+from torchray.rows import Rows, fit_rows, mask_of, resolve_rows
+from torchray.scene import values as given_values
+from torchray.scene.consistency import check_ids, check_table
+from torchray.scene.description import KINDS
+from torchray.scene.encoding import Encoding
+from torchray.scene.shapes import Shape
+from torchray.scene.values import COLUMNS
+from torchray.scene.variants import Variants
+from torchray_kernels import layout
 
-SHAPES = {"size": (3,), "pos": (3,), "quat": (4,), "mesh": (), "visible": ()}
-_ENCODED = (
-    "variants",
-    "surfaces",
-    "anchors",
-    "mesh_boxes",
-    "mesh_roots",
-    "mesh_turns",
-    "is_plane",
-    "is_mesh",
-    "size_terms",
-)
-
-
-@cache
-def _size_terms(kind: str) -> Any:
-    """Which of a geom's sizes add up to each of its half extents."""
-    if kind in ("mesh", "hfield"):
-        return np.zeros((3, 3))
-    return half_extents("box" if kind == "plane" else kind, torch.eye(3, device="cpu")).T.numpy()
+# What a stored scene has for each declared geom.
+STORED = {
+    "size": (np.float32, (3,)),
+    "pos": (np.float32, (3,)),
+    "quat": (np.float32, (4,)),
+    "surface": (np.int64, ()),
+    "visible": (np.bool_, ()),
+}
+_KEPT_LISTS = 4096
 
 
 class Variables(DeviceModule):
-    """Shared by a scene's selections and their sensors. It lives on the device that a sensor last moved to."""
+    """Shared by a scene's selections and their sensors. It lives on the device that a sensor last moved to.
 
-    def __init__(
-        self,
-        encoding: Encoding,
-        selected: Array,
-        envs: int,
-        geoms: list[int],
-        fields: list[int],
-        *,
-        values: dict[str, Tensor] | None = None,
-        heights: dict[int, HeightField] | None = None,
-    ) -> None:
-        """`values` and `heights` are those of a saved scene."""
+    `geoms` have their own size, pose, surface and visibility in each environment; `fields` their own heights, and
+    `deformed` their own vertices. Each is a tuple of geom ids. `frames` are what a backend keeps for mounts.
+    """
+
+    def __init__(self, encoding: Encoding, selected: Array, envs: int) -> None:
         super().__init__()
-        self.encoding, self.num_envs, self.geoms, self.fields = encoding, envs, tuple(geoms), tuple(fields)
-        self.selected, self.heights = selected, heights or {}
-        self.ids = self._checked_ids()
-        for name, tensor in (values or self._defaults()).items():
-            setattr(self, name, self.own(tensor))
-        self._check_values()
-        self._encode()
+        check_table("the variables' selection", selected, (len(encoding.description.kind),), np.bool_)
+        self.encoding, self.selected, self.num_envs = encoding, selected, limits.environments(envs)
+        self.geoms: tuple[int, ...] = ()
+        self.fields: tuple[int, ...] = ()
+        self.deformed: tuple[int, ...] = ()
+        self.shape_of: dict[int, Shape] = {}
+        self.encoded: Variants | None = None
+        self.frames: dict[str, Tensor] = {}
+        # Whether a backend writes them; what tells them from any other; and which kernel refits.
+        self.followed, self.token, self.kernel = False, uuid.uuid4().hex, "auto"
+        self.worlds: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.lists: dict[tuple[Any, ...], Any] = {}
 
-    def _checked_ids(self) -> tuple[int, ...]:
-        """The geoms that have a record per environment."""
-        scene = self.encoding.description
-        check_table("the variables' selection", self.selected, (len(scene.kind),), np.bool_)
-        for declared in (self.geoms, self.fields):
-            check_ids("variable geoms", np.array(declared, int), len(scene.kind))
-            if len(set(declared)) < len(declared):
-                raise TorchrayError("a geom is declared variable more than once")
-        for geom in self.fields:
-            if scene.kind[geom] != "hfield":
-                raise TorchrayError(
-                    f"geom {scene.label(geom)} is a {scene.kind[geom]}; only a height field has heights"
-                )
+    @property
+    def variants(self) -> Tensor | None:
+        return None if self.encoded is None else self.encoded.words
+
+    def widen(self, geoms: Iterable[int] = (), fields: Iterable[int] = (), deformed: Iterable[int] = ()) -> None:
+        """Declare these too. Values are kept, and the worlds that are built on them take the new tensors."""
+        scene, before = self.encoding.description, (self.geoms, self.fields, self.deformed)
+        after = [
+            tuple(dict.fromkeys([*old, *map(int, new)]))
+            for old, new in zip(before, (geoms, fields, deformed), strict=True)
+        ]
+        added = [new[len(old) :] for old, new in zip(before, after, strict=True)]
+        if not any(added):
+            return
+        check_ids("variable geoms", np.array(sum(added, ()), int), len(scene.kind))
+        self.refuse_if_captured(f"geom {scene.label(sum(added, ())[0])} now varies")
+        shapes = dict(self.shape_of)
+        for geom in added[1]:
+            field = given_values.surface_of(scene, geom, "heights")
+            same = (shape for shape in shapes.values() if shape.surface is field)
+            shapes[geom] = next(same, None) or Shape(field, self.encoding.surface_index[field], 1).to(self.device)
+        for geom in added[2]:
+            index = len(self.encoding.surface_index) + after[2].index(geom)
+            shapes[geom] = Shape(given_values.surface_of(scene, geom, "vertices"), index, self.num_envs).to(self.device)
+        self._encode(after, shapes)
+
+    def refuse_if_captured(self, change: str) -> None:
+        if any(world.is_captured for world in self.worlds):
+            raise UnsupportedError(
+                f"{change}, which takes new tensors, and a CUDA graph has been captured with the old ones. "
+                "Make that change once before the capture, or name the geom in the backend's variable_geoms"
+            )
+
+    def _encode(self, declared: Sequence[tuple[int, ...]], shape_of: dict[int, Shape]) -> None:
+        scene, shapes, old = self.encoding.description, list(dict.fromkeys(shape_of.values())), self.encoded
         # New heights move the box of every geom that shows them.
-        changed = {scene.surface[geom] for geom in self.fields}
-        ids = tuple(dict.fromkeys([*self.geoms, *(i for i, surface in enumerate(scene.surface) if surface in changed)]))
-        limits.check("the scene", limits.environments(self.num_envs) * len(ids), "variable geoms over all environments")
-        return ids
+        fields = {shape_of[geom].surface for geom in declared[1]}
+        showing = [geom for geom, surface in enumerate(scene.surface) if surface in fields] if fields else []
+        geoms = dict.fromkeys([*(geom for geom in declared[0] if scene.kind[geom] in KINDS), *showing, *declared[2]])
+        deformed = {geom: shape_of[geom] for geom in declared[2]}
+        new = Variants(self.encoding, self.num_envs, list(geoms), shapes, deformed, self.device)
+        if old is not None:
+            kept = [geom for geom in old.layout.geoms.tolist() if (geom in deformed) == (geom in self.deformed)]
+            to, source = (torch.from_numpy(part.slot_of[kept]).to(self.device) for part in (new, old))
+            new.values[:, to] = old.values[:, source]
+        for shape in shapes:
+            new.reshape(shape, torch.ones(len(shape.values), dtype=torch.bool, device=self.device), self.kernel)
+        new.refit(new.every_slot, self._every_row(), self.kernel)
+        (self.geoms, self.fields, self.deformed), self.shape_of, self.encoded, self.lists = declared, shape_of, new, {}
+        self.rebind()
 
-    def _defaults(self) -> dict[str, Tensor]:
-        scene, ids = self.encoding.description, list(self.ids)
-        values = {name: torch.from_numpy(getattr(scene, name)[ids]).float() for name in ("size", "pos", "quat")}
-        index: dict[Any, int] = {mesh: i for i, mesh in enumerate(scene.meshes)}
-        values["mesh"] = torch.tensor([index.get(scene.surface[geom], 0) for geom in ids], dtype=torch.int64)
-        values["visible"] = torch.ones(len(ids), dtype=torch.bool)
-        return {name: row.expand(self.num_envs, *row.shape) for name, row in values.items()}
+    def rebind(self) -> None:
+        for world in list(self.worlds):
+            world.bind()
 
-    def _check_values(self) -> None:
-        """Their shapes alone: an unusable value hides its geom."""
-        for name, default in self._defaults().items():
-            tensor = getattr(self, name)
-            if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (default.dtype, default.shape):
-                raise TorchrayError(f"the variables' {name} must be {default.dtype} {list(default.shape)}")
-        check_fields(self.heights.values())
-        for geom, field in self.heights.items():
-            old: Any = self.encoding.description.surface[geom] if geom in self.fields else None
-            if old is None or old._heights.shape != field._heights.shape:
-                raise TorchrayError(f"the new heights of geom {geom} fit no variable height field")
+    def _every_row(self) -> Tensor:
+        return torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
 
-    def _encode(self) -> None:
-        """Everything in the kernels' layout, from the values above. None of it is pickled."""
-        scene, ids = self.encoding.description, list(self.ids)
-        records, pool = self.encoding.tables
-        self.variants = self.own(torch.from_numpy(records[ids]).expand(self.num_envs, -1, -1))
-        self.surfaces = self.own(torch.from_numpy(pool.lines)) if self.fields else None
-        anchor = np.where(scene.body_static[scene.body], scene.body, 0)[ids]
-        self.anchors = self.own(torch.from_numpy(np.c_[scene.body_pos[anchor], scene.body_quat[anchor]]).float())
-        self.mesh_boxes = self.own(torch.from_numpy(np.c_[pool.high - pool.low, pool.high + pool.low] / 2).float())
-        self.mesh_roots = self.own(torch.from_numpy(pool.roots).int())
-        self.mesh_turns = self.own(torch.from_numpy(self.encoding.turns).float())
-        kinds = [scene.kind[geom] for geom in ids]
-        self.is_plane, self.is_mesh = (self.own(torch.from_numpy(np.isin(kinds, kind))) for kind in ("plane", "mesh"))
-        self.size_terms = self.own(
-            torch.from_numpy(np.array([_size_terms(kind) for kind in kinds], bool)).view(-1, 3, 3)
-        )
-        self._update(slice(0, len(self.geoms)))
-        for geom, field in self.heights.items():
-            self._write_heights(geom, field)
+    def keep(self, key: tuple[Any, ...], value: Any) -> None:
+        """What was worked out for a list of geoms, which a training run names again at each reset."""
+        # A captured graph may read what is kept.
+        if len(self.lists) >= _KEPT_LISTS and not any(world.is_captured for world in self.worlds):
+            self.lists.clear()
+        self.lists[key] = value
 
-    def set_geom(self, geom: int, selected: Rows, values: dict[str, Any]) -> None:
-        scene, chosen = self.encoding.description, resolve_rows(selected, self.num_envs, self.device)
-        kind, slot, given = scene.kind[geom], self.ids.index(geom), {}
-        if ("size" in values and kind in ("mesh", "hfield")) or ("mesh" in values and kind != "mesh"):
-            wrong = "mesh" if "mesh" in values and kind != "mesh" else "size"
-            raise TorchrayError(f"geom {scene.label(geom)} is a {kind}, which has no {wrong} to set")
-        for name, value in values.items():
-            if isinstance(value, str):
-                raise TorchrayError(f"{name} must hold numbers, such as an index into scene.meshes; got {value!r}")
-            store, tensor = getattr(self, name), torch.as_tensor(value)
-            if tensor.is_floating_point() > store.is_floating_point() or (name == "visible") != (
-                tensor.dtype == torch.bool
-            ):
-                raise TorchrayError(f"{name} must be {store.dtype}; got {tensor.dtype}")
-            if (name, kind, tensor.shape) == ("size", "sphere", (3,)) and len(set(tensor.tolist()) - {0}) > 1:
-                raise TorchrayError("a sphere's size is (radius, 0, 0); for a radius per row give the shape [rows, 3]")
-            given[name] = fit_rows(name, tensor.to(self.device, store.dtype), chosen, SHAPES[name])
-            if self.device.type == "cpu":
-                used = given[name][chosen] if chosen.dtype == torch.bool else given[name]
-                bad = used[~self._usable(name, used[:, None], slice(slot, slot + 1))[:, 0]]
-                if len(bad):
-                    raise TorchrayError(
-                        f"the {kind} {scene.label(geom)} cannot take {name}={bad[0].tolist()}; {self._rule(name)}"
-                    )
-        for name, tensor in given.items():
-            write_rows(getattr(self, name)[:, slot], chosen, tensor)
-        self._update(slice(slot, slot + 1))
+    def _slots(self, geoms: tuple[int, ...]) -> tuple[Variants, Tensor, Tensor]:
+        """As int64 and as int32. They are kept, since sending them to a GPU would make it wait."""
+        assert self.encoded is not None
+        key = self.device, geoms
+        if key not in self.lists:
+            slots = self.own(torch.from_numpy(self.encoded.slot_of[list(geoms)]))
+            self.keep(key, (slots, self.own(slots.int())))
+        return self.encoded, *self.lists[key]
 
-    def _rule(self, name: str) -> str:
-        count = len(self.encoding.description.meshes)
-        return {
-            "size": "sizes are finite and positive",
-            "pos": "positions are finite, in metres",
-            "quat": "a quaternion is finite and not zero",
-            "mesh": f"the scene has {count} meshes",
-        }[name]
+    def _chosen(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """As given, and as a mask."""
+        chosen = resolve_rows(rows, self.num_envs, self.device)
+        return chosen, mask_of(chosen, self.num_envs)
 
-    def _usable(self, name: str, values: Tensor, slots: slice) -> Tensor:
-        """For values [rows, slots, ...]."""
-        if name == "size":
-            half = self._half_extents(values, slots)
-            sized = ((half >= MIN_SIZE) & (half <= layout.MAX_LENGTH)).all(-1)
-            return torch.where(self.is_plane[slots], values[..., 0] >= 0, sized) & (values[..., 1] >= 0)
-        if name == "mesh":
-            return (values >= 0) & (values < len(self.encoding.description.meshes))
-        if name == "quat":
-            return rotations.normalise(values).isfinite().all(-1)
-        return (values.abs() <= layout.MAX_LENGTH).all(-1) if name == "pos" else torch.ones_like(values)
+    def set_geom(self, geoms: tuple[int, ...], rows: Rows, values: Mapping[str, Any]) -> None:
+        (encoded, slots, words), (chosen, mask) = self._slots(geoms), self._chosen(rows)
+        scene = self.encoding.description
+        fitted = {name: given_values.fit(name, value, chosen, scene, geoms) for name, value in values.items()}
+        if mask.is_cpu and chosen.dtype == torch.bool:
+            chosen = mask.nonzero()[:, 0]
+            fitted = {name: value[chosen] if len(value) > 1 else value[: len(chosen)] for name, value in fitted.items()}
+        for name, value in fitted.items():
+            if mask.is_cpu:
+                given_values.check(name, value, scene, geoms, encoded.slots[slots])
+        for name, value in fitted.items():
+            store = encoded.values[..., COLUMNS[name]]
+            value = value + len(scene.meshes) if name == "field" else value
+            if chosen.dtype == torch.bool:
+                store[:, slots] = torch.where(by_row(mask, value), value, store[:, slots])
+            else:
+                store[chosen[:, None], slots] = value
+        encoded.refit(words, mask, self.kernel)
 
-    def _half_extents(self, size: Tensor, slots: slice) -> Tensor:
-        terms = torch.where(self.size_terms[slots], size[..., None, :], 0)
-        return torch.where(self.is_plane[slots, None], half_extents("plane", size), terms.sum(-1))
+    def set_shape(self, geom: int, rows: Rows, numbers: Any, *, checked: bool = True) -> None:
+        """Heights or vertices. Unless they are `checked`, as only the CPU's can be, unusable ones hide the geom."""
+        shape, name = self.shape_of[geom], "vertices" if geom in self.deformed else "heights"
+        chosen, mask = self._chosen(rows)
+        given = given_values.tensor(name, numbers, torch.float32).to(self.device)
+        fitted = fit_rows(name, given, chosen, shape.size)
+        if mask.is_cpu and chosen.dtype == torch.bool and rows is not None:
+            chosen, fitted = mask.nonzero()[:, 0], fitted[mask]
+        alike = rows is None and given.numel() == np.prod(shape.size)
+        if checked and mask.is_cpu:
+            given_values.check_lengths(name, given if rows is None else fitted)
+        if len(shape.values) < self.num_envs and not alike:
+            self._spread(geom)
+        assert self.encoded is not None
+        if len(shape.values) < self.num_envs:
+            chosen, fitted = chosen[:1], fitted[:1]
+        shape.write(chosen, fitted)
+        self.encoded.reshape(shape, mask[: len(shape.values)], self.kernel)
+        if name == "heights" and geom in self.geoms:
+            choice = self.encoded.values[:, self.encoded.slot_of[geom], layout.VALUE_SURFACE]
+            choice.masked_fill_(mask & (not self.followed), shape.index)
+        self.encoded.refit(self.encoded.showing[shape.index], mask, self.kernel)
 
-    def follow(self, values: dict[str, Tensor]) -> None:
-        """Take a simulator's values [envs or 1, geoms, ...] for all variable geoms at once."""
-        for name, value in values.items():
-            if value.device != self.device:
-                raise TorchrayError(f"the backend is on {value.device}; move its sensors there with .to()")
-            getattr(self, name)[:, : len(self.geoms)] = value
-        self._update(slice(0, len(self.geoms)))
+    def _spread(self, geom: int) -> None:
+        """A height field is kept once until environments differ, since a large one would not fit for each."""
+        self.refuse_if_captured(f"each environment now has its own heights of {self.encoding.description.label(geom)}")
+        shape = self.shape_of[geom]
+        shared = shape.values
+        shape.spread(self.num_envs)
+        try:
+            self._encode((self.geoms, self.fields, self.deformed), self.shape_of)
+        except BaseException:
+            shape.values = shared
+            raise
 
-    def _update(self, slots: slice) -> None:
-        """Rewrite records. Where a value is unusable, as can go unnoticed on a GPU, the geom is hidden."""
-        words, (anchor_pos, anchor_quat) = self.variants[:, slots], self.anchors[slots].split([3, 4], -1)
-        reals, values = words.view(torch.float32), {name: getattr(self, name)[:, slots] for name in SHAPES}
-        usable = {name: self._usable(name, value, slots) for name, value in values.items()}
-        quat = rotations.normalise(rotations.multiply(anchor_quat, values["quat"]))
-        rotation = rotations.matrix(quat)
-        reals[..., layout.GEOM_POSITION : layout.GEOM_HALF] = anchor_pos + rotations.rotate(anchor_quat, values["pos"])
-        is_primitive, is_mesh = self.size_terms[slots].flatten(1).any(1), self.is_mesh[slots]
-        half = reals[..., layout.GEOM_HALF : layout.GEOM_CENTRE]
-        half.copy_(torch.where(is_primitive[:, None], self._half_extents(values["size"], slots), half))
-        if self.encoding.description.meshes:
-            mesh, box = values["mesh"] * usable["mesh"], reals[..., layout.GEOM_HALF : layout.GEOM_KIND]
-            box.copy_(torch.where(is_mesh[:, None], self.mesh_boxes[mesh], box))
-            words[..., layout.GEOM_ROOT] = torch.where(is_mesh, self.mesh_roots[mesh], words[..., layout.GEOM_ROOT])
-            # Not matmul, which autocast and TF32 would round.
-            unturned = (rotation[..., None, :] * self.mesh_turns[mesh][..., None, :, :]).sum(-1)
-            rotation = torch.where(is_mesh[:, None, None], unturned, rotation)
-        reals[..., layout.GEOM_ROTATION : layout.GEOM_POSITION] = rotation.flatten(2)
-        shaped = (usable["size"] | ~is_primitive) & (usable["mesh"] | ~is_mesh)
-        words[..., layout.GEOM_HIDDEN] = ~(values["visible"] & usable["pos"] & usable["quat"] & shaped)
+    def follow(self, geoms: Sequence[int], values: Mapping[str, Tensor], *, in_world: bool = False) -> None:
+        """Take a simulator's values [envs or 1, geoms, ...], and refit the rows in which they are new.
 
-    def set_heights(self, geom: int, heights: Any) -> None:
-        old: Any = self.encoding.description.surface[geom]
-        field = HeightField(
-            checks.array("heights", heights, old._heights.shape), half_size=old.half_size, base=old.base
-        )
-        self._write_heights(geom, field)
-        self.heights.pop(geom, None)
-        self.heights[geom] = field
+        They are "size", "pos", "quat", "shown", and "surface": an index into the meshes followed by the fields.
+        With `in_world`, poses are given together, and those of static geoms are in the world.
+        """
+        geoms = tuple(geoms)
+        if (self.device, geoms) not in self.lists:
+            self.widen(geoms)
+            for geom in geoms:
+                if self.encoding.description.kind[geom] not in KINDS:
+                    raise UnsupportedError(self.encoding.description.refusal(geom))
+        if not geoms:
+            return
+        encoded, slots, words = self._slots(geoms)
+        given = {name: value.detach().to(self.device, torch.float32) for name, value in values.items()}
+        if in_world and (anchors := self._anchors(geoms)) is not None:
+            pos, back = anchors.split([3, 4], -1)
+            given |= {
+                "pos": rotations.rotate(back, given["pos"] - pos),
+                "quat": rotations.multiply(back, given["quat"]),
+            }
+        old = encoded.values.index_select(1, slots)
+        new = old.clone()
+        for name, value in given.items():
+            new[..., COLUMNS[name]] = value if value.dim() == 3 else value[..., None]
+        rows = (new.view(torch.int32) != old.view(torch.int32)).flatten(1).any(1)
+        if not rows.is_cpu or rows.any():
+            encoded.values.index_copy_(1, slots, new)
+            encoded.refit(words, rows, self.kernel)
 
-    def _write_heights(self, geom: int, field: HeightField) -> None:
-        scene, surfaces = self.encoding.description, self.surfaces
-        start = int(self.encoding.tables[1].starts[self.encoding.surface_index[scene.surface[geom]]])
-        encoded = build.encode_field(field._heights, field._extent, start)
-        box = torch.from_numpy(np.c_[encoded.high - encoded.low, encoded.high + encoded.low] / 2).float()
-        if surfaces is not None:
-            surfaces[start : start + len(encoded.lines)] = torch.from_numpy(encoded.lines)
-        for slot, other in enumerate(self.ids):
-            if scene.surface[other] is scene.surface[geom]:
-                self.variants[:, slot].view(torch.float32)[:, layout.GEOM_HALF : layout.GEOM_KIND] = box.to(self.device)
+    def _anchors(self, geoms: tuple[int, ...]) -> Tensor | None:
+        """Their static bodies' positions and inverse rotations, unless all are the world's."""
+        key = self.device, geoms, "anchors"
+        if key not in self.lists:
+            scene = self.encoding.description
+            body = scene.body[list(geoms)] * scene.body_static[scene.body[list(geoms)]]
+            poses = np.c_[scene.body_pos[body], scene.body_quat[body] * (1, -1, -1, -1)]
+            moved = (poses != (0, 0, 0, 1, 0, 0, 0)).any()
+            self.keep(key, self.own(torch.from_numpy(poses).float()) if moved else None)
+        anchors: Tensor | None = self.lists[key]
+        return anchors
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.frames = {name: self.own(x) if x.device != self.device else x for name, x in self.frames.items()}
+        return self
+
+    def stored(self) -> dict[str, Array]:
+        """All that `restore` needs."""
+        ids = {"geoms": self.geoms, "fields": self.fields, "deformed": self.deformed}
+        arrays = {"selected": self.selected} | {name: np.array(geoms, np.int64) for name, geoms in ids.items()}
+        if self.device.type == "meta":
+            return arrays
+        values = np.zeros((self.num_envs, len(self.geoms), layout.VALUE_WORDS), np.float32)
+        if self.encoded is not None:
+            slots = self.encoded.slot_of[list(self.geoms)]
+            values[:, slots >= 0] = self.encoded.values.numpy(force=True)[:, slots[slots >= 0]]
+        values[..., layout.VALUE_VISIBLE] *= values[..., layout.VALUE_SHOWN]
+        for name, (dtype, tail) in STORED.items():
+            arrays[name] = values[..., COLUMNS[name]].astype(dtype).reshape(*values.shape[:2], *tail)
+        first = {shape: geom for geom, shape in reversed(self.shape_of.items())}
+        return arrays | {f"shape/{geom}": shape.numbers.numpy(force=True).copy() for shape, geom in first.items()}
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        """Shapes and dtypes are checked. An unusable value hides its geom, as it did when it was stored."""
+        declared = [
+            check_table(f"variables/{name}", arrays[name], ("n",), np.int64) for name in ("geoms", "fields", "deformed")
+        ]
+        if any(len(np.unique(geoms)) < len(geoms) for geoms in declared):
+            raise TorchrayError("a geom is declared variable more than once")
+        shown = self.device.type != "meta"
+        for name, (dtype, tail) in STORED.items() if shown else ():
+            check_table(f"variables/{name}", arrays[name], (self.num_envs, len(declared[0]), *tail), dtype)
+        self.widen(*declared)
+        if self.encoded is None or not shown:
+            return
+        for key, numbers in arrays.items():
+            if key.startswith("shape/"):
+                geom = int(key.removeprefix("shape/"))
+                if geom not in self.shape_of:
+                    raise TorchrayError(f"geom {geom} has new heights or vertices, and is not declared to")
+                table = check_table(f"variables/{key}", numbers, ("rows", *self.shape_of[geom].size), np.float32)
+                self.set_shape(geom, None, torch.tensor(table, device="cpu"), checked=False)
+        known = self.encoded.slot_of[declared[0]] >= 0
+        values = {name: torch.tensor(arrays[name][:, known], device="cpu") for name in STORED}
+        self.follow(declared[0][known].tolist(), values)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variables":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in _ENCODED}
-        if self.device.type == "meta":
-            return state
         # As arrays, because torch.multiprocessing would share tensors with the process that it sends them to.
-        return state | {name: state[name].numpy(force=True) for name in SHAPES}
+        frames = {name: x.numpy(force=True) for name, x in self.frames.items() if not x.is_meta}
+        stored = {"arrays": self.stored(), "frames": frames}
+        return {"encoding": self.encoding, "num_envs": self.num_envs, "_anchor": self._anchor, **stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in SHAPES:
-            if isinstance(state[name], np.ndarray):
-                setattr(self, name, self.own(torch.tensor(state[name], device="cpu")))
-        if self.ids != self._checked_ids():
-            raise TorchrayError("the variables' records are not those of their geoms")
-        self._check_values()
-        self._encode()
+        Variables.__init__(self, state["encoding"], state["arrays"]["selected"], state["num_envs"])
+        self.to(state["_anchor"].device).restore(state["arrays"])
+        self.frames = {name: self.own(torch.tensor(x, device="cpu")) for name, x in state["frames"].items()}

@@ -54,7 +54,7 @@ def warn_if_enclosed(sensor: Any) -> None:
                 :3
             ]
             if not (local.abs() < record[layout.GEOM_HALF :][:3]).all() or (
-                scene.variables and geom in scene.variables.ids
+                scene.variables and geom in (*scene.variables.geoms, *scene.variables.deformed)
             ):
                 continue
             alone = Scene(scene.encoding, np.arange(len(scene.kind)) == geom).geometry()

@@ -4,20 +4,27 @@ import sys
 
 import torch
 
-from torchray import checks, ops
+from torchray import checks
 from torchray.contract import CAPABILITIES, Capabilities, Capability, Support
+from torchray.kernels import KERNEL_DEVICES, KERNELS, kernel_for
 from torchray.scene.description import KINDS
 from torchray.scene.scene import Scene, require_scene
 
 EXACT, APPROXIMATE, UNSUPPORTED, UNKNOWN = Support
+_DECLARED = {
+    "per_env_geometry_size": ("geoms", "geoms"),
+    "dynamic_hfield": ("heights", "heights"),
+    "per_env_hfield": ("heights", "heights"),
+    "deformable_mesh": ("vertices", "vertices"),
+}
 
 
 def capabilities(scene: Scene, *, device: torch.device | str = "cpu", kernel: str = "auto") -> Capabilities:
     """What torchray can do for this scene on this device."""
     place = torch.device(device)
-    backend = ops.kernel_for(checks.choice("kernel", kernel, ops.KERNELS), place.type)
+    backend = kernel_for(checks.choice("kernel", kernel, KERNELS), place.type)
     # The meta device only has shapes, and those are the same everywhere.
-    if place.type not in (*ops.KERNEL_DEVICES[backend], "meta"):
+    if place.type not in (*KERNEL_DEVICES[backend], "meta"):
         verdict = Capability(UNSUPPORTED, f"the {backend} kernel does not run on {place.type}; use cpu or cuda")
         if backend == "reference":
             verdict = Capability(UNKNOWN, f"the reference kernel is untested on {place.type}; use cpu or cuda")
@@ -49,23 +56,26 @@ def _of_scene(scene: Scene) -> dict[str, tuple[Support, str]]:
     description, variables = scene.description, scene.variables
     entries = {
         "native_geometry": (EXACT, "rays meet the scene's own shapes"),
+        "flex": (EXACT, "a cloth's triangles, a solid's shell and a rope's capsules, as mj_rayFlex has them"),
         "normal": (EXACT, "that of the surface hit"),
         "geom_id": (EXACT, "the scene's own ids"),
         "body_id": (EXACT, "the scene's own ids"),
-        "per_env_geometry_size": (UNSUPPORTED, "no geom is variable; declare some with scene.with_variables(geoms=)"),
-        "dynamic_hfield": (UNSUPPORTED, "no heights are variable; declare some with scene.with_variables(heights=)"),
     }
+    for name, (role, what) in _DECLARED.items():
+        entries[name] = UNSUPPORTED, f"no {what} are variable; declare some with scene.with_variables({role}=)"
+        if variables is not None and variables.followed:
+            entries[name] = EXACT, "the simulator's are followed, or refused by name"
+        elif variables is not None and getattr(
+            variables, {"heights": "fields", "vertices": "deformed"}.get(role, role)
+        ):
+            entries[name] = EXACT, f"for the {what} declared variable"
     if description.proxy:
         entries |= dict.fromkeys(
             ("native_geometry", "normal"), (APPROXIMATE, "the scene is a proxy of the simulator's")
         )
         entries |= dict.fromkeys(("geom_id", "body_id"), (UNSUPPORTED, "a proxy's ids are not the simulator's"))
     for geom in scene.selection.nonzero()[0].tolist():
-        if description.kind[geom] not in KINDS:
+        if description.kind[geom] not in KINDS and (variables is None or geom not in variables.deformed):
             entries["native_geometry"] = UNSUPPORTED, description.refusal(geom)
             break
-    if variables is not None and variables.geoms:
-        entries["per_env_geometry_size"] = EXACT, "for the geoms declared variable"
-    if variables is not None and variables.fields:
-        entries["dynamic_hfield"] = EXACT, "for the height fields declared variable"
     return entries

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchray import checks, ledger, ops
 from torchray.contract.capabilities import CAPABILITIES, Capabilities, allowed_approximations
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.kernels import KERNELS
 from torchray.module import DeviceModule, by_row, differentiated
 from torchray.ops import rays as in_torch
 from torchray.scene.scene import Scene, require_scene
@@ -43,8 +44,9 @@ class World(DeviceModule):
 
     def __init__(self, scene: Scene, kernel: str, allow_approximate: Iterable[str]) -> None:
         super().__init__()
-        self.scene, self.kernel = scene, checks.choice("kernel", kernel, ops.KERNELS)
-        description, self.variables = scene.description, scene.variables
+        self.scene, self.kernel = scene, checks.choice("kernel", kernel, KERNELS)
+        description = scene.description
+        self.variables: Any = scene.variables
         self.num_bodies = len(scene.body_names)
         self.body_moves = self.own(torch.from_numpy(~description.body_static))
         moves = ~description.body_static[description.body][scene.selection]
@@ -59,23 +61,30 @@ class World(DeviceModule):
             "rigid_mesh": "mesh" in kinds,
             "hfield": "hfield" in kinds,
         }
-        if self.variables is not None:
-            used |= {"per_env_geometry_size": bool(self.variables.geoms), "dynamic_hfield": bool(self.variables.fields)}
         self.require("native_geometry", "device_output", *compress(used, used.values()))
-        self._bind()
+        self.bind()
 
-    def _bind(self) -> None:
+    def bind(self) -> None:
+        """Take the scene's tensors. Its variables call this again when more geoms come to vary."""
         self.geometry: Any = tuple(self.scene.geometry(self.device))
-        if self.device.type != "meta":
+        self.varies = self.shows_shapes = False
+        if self.variables is not None:
+            self.variables.worlds.add(self)
+            own = self.variables.encoded
+            self.varies = own is not None and bool(self.scene.selection[own.layout.geoms].any())
+            self.shows_shapes = own is not None and own.surfaces is not None
+        if self.device.type != "meta" and (not self.varies or self.variables.device == self.device):
             # Now, so that no step has to read them.
             ops.check_geometry(self._geometry(), self.variants)
 
     def _geometry(self) -> Geometry:
         geoms, surfaces, *trees = self.geometry
         # Variables move with whichever sensor moved last, so their pool is looked up anew.
-        if self.variables is not None and self.variables.surfaces is not None:
-            surfaces = self.variables.surfaces
-        return Geometry(geoms, surfaces, *trees)
+        return Geometry(geoms, self.variables.encoded.surfaces if self.shows_shapes else surfaces, *trees)
+
+    @property
+    def is_captured(self) -> bool:
+        return ops.CAPTURED in vars(self.geometry[-1])
 
     @property
     def capabilities(self) -> Capabilities:
@@ -83,7 +92,7 @@ class World(DeviceModule):
 
     @property
     def variants(self) -> Tensor | None:
-        return None if self.variables is None else self.variables.variants
+        return self.variables.encoded.words if self.varies else None
 
     def require(self, *uses: str, envs: int | None = None) -> None:
         """Refuse now what a module would use and cannot have. Outputs that need no capability may be among `uses`."""
@@ -93,7 +102,11 @@ class World(DeviceModule):
         self.check_envs(envs)
 
     def check_envs(self, envs: int | None) -> None:
-        if self.variables is not None and envs is not None and envs != self.variables.num_envs:
+        if (
+            self.variables is not None
+            and self.variables.encoded is not None
+            and envs not in (None, self.variables.num_envs)
+        ):
             raise TorchrayError(f"the scene's variables are for {self.variables.num_envs} environments, not {envs}")
 
     def poses(self, inputs: Mapping[str, Tensor], envs: int) -> Poses:
@@ -148,7 +161,7 @@ class World(DeviceModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self.require()
-        self._bind()
+        self.bind()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -158,15 +171,15 @@ class World(DeviceModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.variables = self.scene.variables
-        self._bind()
+        self.bind()
 
 
 class NativeWorld(World):
     """A simulator's own ray caster stands in for the kernels."""
 
-    def _bind(self) -> None:
+    def bind(self) -> None:
         native: Any = self.scene.description.native
-        self.geometry = native.caster(self.scene.selection)
+        self.geometry, self.varies = native.caster(self.scene.selection), False
 
     def require(self, *uses: str, envs: int | None = None) -> None:
         if "face_id" in uses:

@@ -1,6 +1,18 @@
 """Builds the tensors that `layout` describes. It needs NumPy alone."""
 
-from torchray_kernels.build.geoms import encode_geoms, static_tree
-from torchray_kernels.build.surfaces import Surfaces, encode_field, encode_surfaces, tighter_turn
+from torchray_kernels.build.geoms import encode_geoms, moving_list, static_tree
+from torchray_kernels.build.surfaces import Surfaces, encode_surfaces, tighter_turn
+from torchray_kernels.build.variants import Template, field_template, mesh_template, own_tree
 
-__all__ = ["Surfaces", "encode_field", "encode_geoms", "encode_surfaces", "static_tree", "tighter_turn"]
+__all__ = [
+    "Surfaces",
+    "Template",
+    "encode_geoms",
+    "encode_surfaces",
+    "field_template",
+    "mesh_template",
+    "moving_list",
+    "own_tree",
+    "static_tree",
+    "tighter_turn",
+]

@@ -51,3 +51,25 @@ def static_tree(records: Array, rows: Array) -> Array:
     links = np.zeros(len(trees.left), int)
     links[trees.node_of] = wide.link(rows, layout.GEOM)
     return wide.pack(trees, links, 0, trees)
+
+
+def moving_list(records: Array, geoms: Array, variant_rows: Array, variant_geoms: Array) -> Array:
+    """These rows of the table, in a group for each body, and then these variants, each in a group of its own."""
+    geoms = geoms[np.argsort(records[geoms, layout.GEOM_BODY], kind="stable")]
+    body, reals = records[geoms, layout.GEOM_BODY], records[geoms].view(np.float32)
+    rotation = reals[:, layout.GEOM_ROTATION : layout.GEOM_POSITION].reshape(-1, 3, 3).astype(np.float64)
+    position, half, centre = (
+        reals[:, start : start + 3].astype(np.float64)
+        for start in (layout.GEOM_POSITION, layout.GEOM_HALF, layout.GEOM_CENTRE)
+    )
+    # The farthest corner of each box, along the geom's own axes.
+    corner = np.abs(np.einsum("nji,nj->ni", rotation, position) + centre) + half
+    radius = np.zeros(body.max(initial=0) + 1)
+    np.maximum.at(radius, body, np.minimum(np.linalg.norm(corner, axis=1), layout.HUGE))
+    moving = np.zeros((len(geoms) + len(variant_rows), layout.MOVING_WORDS), np.int32)
+    carried = np.where(records[variant_geoms, layout.GEOM_FIXED], -1, records[variant_geoms, layout.GEOM_BODY])
+    moving[:, layout.MOVING_SOURCE] = np.r_[geoms, ~variant_rows]
+    moving[:, layout.MOVING_BODY] = np.r_[body, carried]
+    moving[:, layout.MOVING_END] = np.r_[np.searchsorted(body, body, "right"), np.arange(len(geoms), len(moving)) + 1]
+    moving.view(np.float32)[: len(geoms), layout.MOVING_RADIUS] = radius[body]
+    return moving

@@ -16,7 +16,6 @@ class Surfaces(NamedTuple):
     """The pool, and for each mesh and then each height field its root and its box."""
 
     lines: Array
-    starts: Array  # the first line of a height field's own
     roots: Array
     low: Array  # [surfaces, 3]
     high: Array
@@ -24,11 +23,7 @@ class Surfaces(NamedTuple):
 
 def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[tuple[Array, Array]]) -> Surfaces:
     """Meshes are (vertices, faces). Height fields are (heights [rows, columns], (half x, half y, base depth))."""
-    parts = [
-        Surfaces(
-            np.empty((0, layout.LINE), np.int32), np.empty(0, int), np.empty(0, int), np.empty((0, 3)), np.empty((0, 3))
-        )
-    ]
+    parts = [Surfaces(np.empty((0, layout.LINE), np.int32), np.empty(0, int), np.empty((0, 3)), np.empty((0, 3)))]
     if meshes:
         parts.append(_encode_meshes(meshes))
     line = len(parts[-1].lines)
@@ -95,7 +90,6 @@ def _with_nodes(
     first_node, roots = first_line + len(leaves), trees.levels[0]
     return Surfaces(
         np.concatenate([leaves, wide.pack(trees, links, first_node, shaped_like)]),
-        np.full(roots.stop, first_line),
         wide.link(first_node + layout.NODE_LINES * np.arange(roots.stop), layout.NODE),
         trees.boxes[:3, roots].T,
         -trees.boxes[3:, roots].T,

@@ -4,5 +4,6 @@ It reads the trees only to list what they hold. It is slow, and it synchronises 
 """
 
 from torchray_kernels.reference.brute_force import trace
+from torchray_kernels.reference.refit import refit_geoms, refit_surface
 
-__all__ = ["trace"]
+__all__ = ["refit_geoms", "refit_surface", "trace"]

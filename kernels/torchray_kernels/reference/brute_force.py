@@ -16,19 +16,36 @@ MAX_PAIRS = 2**21
 
 def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     rays, poses = spread(rays, poses, hits.envs)
-    if poses.variants is not None:
-        _trace_each_world(geometry, rays, poses, poses.variants, hits)
+    static = contents.leaves(geometry.static, layout.NODE) >> layout.TAG_BITS if len(geometry.static) else []
+    sources = geometry.moving[:, layout.MOVING_SOURCE].long()
+    shared = torch.cat([geometry.geoms[static], geometry.geoms[sources[sources >= 0]]])
+    if poses.variants is None:
+        _trace_records(geometry, shared, rays, poses, hits)
         return
+
+    def row_of(parts: tuple[Any, ...], env: int) -> list[Any]:
+        return [part[env : env + 1] if isinstance(part, Tensor) else part for part in parts]
+
+    for env, variants in enumerate(poses.variants):
+        has_tree = variants.flatten()[layout.ROOT_LEAVES] != 0
+        hung = variants[contents.leaves(variants, layout.NODE) >> layout.TAG_BITS if has_tree else []]
+        selected = geometry.geoms[hung[:, layout.GEOM_ID].long(), layout.GEOM_VARIES] != 0
+        records = torch.cat([shared, hung[selected], variants[~sources[sources < 0]]])
+        _trace_records(
+            geometry, records, Rays(*row_of(rays, env)), Poses(*row_of(poses, env)), Hits(*row_of(hits, env))
+        )
+
+
+def _trace_records(geometry: Geometry, records: Tensor, rays: Rays, poses: Poses, hits: Hits) -> None:
     origin, direction, cosine, near, far = _world_rays(rays)
     shape = near.shape
     best = torch.full_like(near, torch.inf).flatten()
     normal = torch.zeros_like(origin).flatten(0, 1)
     geom_id, body_id, face_id = (torch.full_like(best, -1, dtype=torch.int32) for _ in range(3))
-    static = contents.leaves(geometry.static, layout.NODE) >> layout.TAG_BITS if len(geometry.static) else None
-    moving = {row for row in geometry.moving.tolist() if row >= 0 and not geometry.geoms[row, layout.GEOM_HIDDEN]}
+    records = records[records[:, layout.GEOM_HIDDEN] == 0]
     # In order of id, and replaced only by what is strictly nearer: ties go to the lower id.
-    for geom in sorted(moving.union([] if static is None else static.tolist())) if best.numel() else ():
-        record = geometry.geoms[geom]
+    for record in records[records[:, layout.GEOM_ID].argsort()] if best.numel() else ():
+        geom = int(record[layout.GEOM_ID])
         rotation, position = _placed(record, poses, shape[0])
         local_origin = ((origin - position[:, None]) @ rotation).flatten(0, 1)
         local_direction = (direction @ rotation).flatten(0, 1)
@@ -69,20 +86,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
             output[rows] = value.reshape(output.shape).to(output.dtype)[rows]
 
 
-def _trace_each_world(geometry: Geometry, rays: Rays, poses: Poses, variants: Tensor, hits: Hits) -> None:
-    """Each environment on its own, with its variants written into the geom table."""
-
-    def row_of(parts: tuple[Any, ...], env: int) -> list[Any]:
-        return [part[env : env + 1] if isinstance(part, Tensor) else part for part in parts]
-
-    for env, records in enumerate(variants):
-        ids, moving = records[:, layout.GEOM_ID], geometry.moving.clone()
-        moving[moving < 0] = ids[~moving[moving < 0]]
-        world = geometry._replace(geoms=geometry.geoms.index_copy(0, ids.long(), records), moving=moving)
-        trace(world, Rays(*row_of(rays, env)), Poses(*row_of(poses[:2], env)), Hits(*row_of(hits, env)))
-
-
-def _rotation(pos: Tensor, quat: Tensor) -> Tensor:
+def rotation_of(pos: Tensor, quat: Tensor) -> Tensor:
     """Rodrigues' formula; NaN for a bad pose."""
     square = quat.double().square().sum(-1)
     w, x, y, z = (quat.double() / square.sqrt()[..., None]).unbind(-1)
@@ -108,10 +112,10 @@ def _unit(vector: Tensor) -> Tensor:
 
 def _frames(rays: Rays, pos: Tensor, quat: Tensor) -> tuple[Tensor, Tensor]:
     """The rotations and positions that the rays are cast from."""
-    turn = _rotation(pos, quat)
+    turn = rotation_of(pos, quat)
     if rays.mount is not None:
         within, quat, shift = rays.mount.double().split([3, 4, 3], -1)
-        turn, pos = turn @ _rotation(within, quat), pos + (turn @ within[..., None])[..., 0] + shift
+        turn, pos = turn @ rotation_of(within, quat), pos + (turn @ within[..., None])[..., 0] + shift
     return _heading(turn) if rays.heading else turn, pos
 
 
@@ -151,7 +155,7 @@ def _points_in_frame(rays: Rays, frame: Tensor, distance: Tensor, cosine: Tensor
     if rays.depth and rays.lens is not None:
         forward = direction[..., 0].where(direction[..., 0].abs() >= layout.TINY, layout.TINY)
         distance = (distance * cosine / forward).where(hit, distance)
-    turn = _rotation(frame[:, 0, :3], frame[:, 0, 3:])
+    turn = rotation_of(frame[:, 0, :3], frame[:, 0, 3:])
     return (origin + distance[..., None] * direction) @ turn.mT + frame[..., :3]
 
 
@@ -172,7 +176,7 @@ def _placed(record: Tensor, poses: Poses, envs: int) -> tuple[Tensor, Tensor]:
         return rotation.expand(envs, 3, 3), position.expand(envs, 3)
     if poses.pos is None or poses.quat is None or body >= poses.pos.shape[1]:
         return rotation.expand(envs, 3, 3) * torch.nan, position.expand(envs, 3)
-    turn = _rotation(poses.pos[:, body], poses.quat[:, body])
+    turn = rotation_of(poses.pos[:, body], poses.quat[:, body])
     return turn @ rotation, poses.pos[:, body] + turn @ position
 
 

@@ -6,6 +6,6 @@ way through them (`surfaces`, `lanes`). Vectors are tuples of three tensors, and
 pointer and its strides.
 """
 
-from torchray_kernels.triton.launch import INTERPRETED, trace
+from torchray_kernels.triton.launch import INTERPRETED, refit_geoms, refit_surface, trace
 
-__all__ = ["INTERPRETED", "trace"]
+__all__ = ["INTERPRETED", "refit_geoms", "refit_surface", "trace"]

@@ -1,4 +1,7 @@
-"""The walk over the static geoms and then the moving ones. It meets primitives at once, and queues surfaces."""
+"""The walk over the shared static geoms, the environment's own, and those that move.
+
+It meets primitives at once, and queues surfaces.
+"""
 
 from typing import TypeAlias
 
@@ -10,10 +13,10 @@ from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.counting import tally
 from torchray_kernels.triton.lanes import move_on, nodes_are_next, open_nodes, start_lanes
 from torchray_kernels.triton.packets import WARP, beam_of, packet_goes_on, start_packet, step_packet, touched
-from torchray_kernels.triton.placing import BOX_WORDS, placed_record
+from torchray_kernels.triton.placing import BOX_COUNT, BOX_WORDS, World, placed_record
 from torchray_kernels.triton.primitives import box, primitive_span
 from torchray_kernels.triton.rays import Best, Ray, in_frame_of, near_for
-from torchray_kernels.triton.surfaces import Queue, World, enqueue
+from torchray_kernels.triton.surfaces import Queue, enqueue
 from torchray_kernels.triton.vectors import (
     Vector,
     Words,
@@ -29,25 +32,36 @@ from torchray_kernels.triton.vectors import (
     vector_at,
 )
 
-Search: TypeAlias = tl.tuple  # the walk through the static tree, and the first moving geom that is still to be met
+# The walk through a tree, and the first moving geom that is still to be met: -1 while the own tree is still to come.
+Search: TypeAlias = tl.tuple
 
 
 @triton.jit
-def start_search(roots: tl.tensor, block: tl.constexpr, mode: tl.constexpr) -> Search:
+def start_search(roots: tl.tensor, block: tl.constexpr, mode: tl.constexpr, own: tl.constexpr) -> Search:
     if mode == "packet":
         walk = start_packet(tl.zeros_like(roots), roots != 0)
     else:
         walk = start_lanes(tl.zeros((block,), tl.int32) + roots * layout.NODE)
-    return walk, tl.zeros_like(roots)
+    return walk, tl.zeros_like(roots) - (1 if own else 0)
+
+
+@triton.jit
+def walk_goes_on(walk: tl.tuple, mode: tl.constexpr) -> tl.tensor:
+    if mode == "packet":
+        going = packet_goes_on(walk)
+    else:
+        going = any_lane(walk[0] != layout.EMPTY)
+    return going
 
 
 @triton.jit
 def search_goes_on(search: Search, count: tl.tensor, mode: tl.constexpr) -> tl.tensor:
-    if mode == "packet":
-        static = packet_goes_on(search[0])
-    else:
-        static = any_lane(search[0][0] != layout.EMPTY)
-    return static | (search[1] < count)
+    return walk_goes_on(search[0], mode) | (search[1] < count)
+
+
+@triton.jit
+def is_selected(geoms: tl.tensor, record: tl.tensor) -> tl.tensor:
+    return tl.load(geoms + tl.load(record + layout.GEOM_ID) * layout.GEOM_WORDS + layout.GEOM_VARIES) != 0
 
 
 @triton.jit
@@ -115,42 +129,58 @@ def search_geoms(
     cull: tl.constexpr,
     hops: tl.constexpr,
     named: tl.constexpr,
+    own: tl.constexpr,
 ) -> tuple[Search, Best, tl.tensor, tl.tensor]:
     """Goes on until the end, or until the queue is full. Also returns its keys, and what each ray waits for."""
-    geoms, boxes, count = world
+    geoms, boxes, count, variants = world
     walk, first = search
     slopes, near = slopes_of(ray[0], ray[1]), ray[2]
     beam = beam_of(ray[0], ray[1], best[0] >= 0, counts)
     queue = tl.zeros((WARP,), tl.int32), tl.zeros(near.shape, tl.int32), tl.zeros_like(first)
+    tree, table, keys_from = static_tree, geoms, 0
+    if own:
+        if (first < 0) & ~walk_goes_on(walk, mode):
+            walk, first = start_search(
+                (tl.load(variants + layout.ROOT_LEAVES) != 0).to(tl.int32), near.shape[0], mode, False
+            )
+        tree, table = tl.where(first < 0, static_tree, variants), tl.where(first < 0, geoms, variants)
+        keys_from = tl.where(first < 0, 0, layout.MAX_GEOMS)
     if mode == "packet":
         while packet_goes_on(walk) & (queue[2] < WARP):
-            walk, leaf, mask = step_packet(static_tree, walk, beam, slopes, near, best[0], counts)
+            walk, leaf, mask = step_packet(tree, walk, beam, slopes, near, best[0], counts)
+            row = leaf >> layout.TAG_BITS
+            record = table + row * layout.GEOM_WORDS
+            if own:
+                if (leaf != layout.EMPTY) & (first >= 0):
+                    leaf = tl.where(is_selected(geoms, record), leaf, layout.EMPTY)
             if leaf != layout.EMPTY:
-                row = leaf >> layout.TAG_BITS
-                record = geoms + row * layout.GEOM_WORDS
-                kind = tl.load(record + layout.GEOM_KIND)
-                best, queue = meet_geom(record, kind, row, ray, slopes[0], mask, best, queue, counts, cull, hops, named)
+                kind, key = tl.load(record + layout.GEOM_KIND), keys_from + row
+                best, queue = meet_geom(record, kind, key, ray, slopes[0], mask, best, queue, counts, cull, hops, named)
     else:
         order = order_key(ray[1])
         while any_lane(walk[0] != layout.EMPTY) & (queue[2] < WARP):
             if nodes_are_next(walk[0], patience):
-                walk, served = open_nodes(static_tree, walk, slopes, order, near, best[0], width, counts)
+                walk, served = open_nodes(tree, walk, slopes, order, near, best[0], width, counts)
             else:
                 rows = tl.where((walk[0] & layout.TAG_MASK) == layout.GEOM, walk[0] >> layout.TAG_BITS, -1)
-                records, row = geoms + tl.maximum(rows, 0) * layout.GEOM_WORDS, tl.max(rows, 0)
-                kind = tl.load(geoms + row * layout.GEOM_WORDS + layout.GEOM_KIND)
+                row = tl.max(rows, 0)
+                records = table + tl.where(rows < 0, row, rows) * layout.GEOM_WORDS
+                kind = tl.load(table + row * layout.GEOM_WORDS + layout.GEOM_KIND)
                 alike = (rows >= 0) & (tl.load(records + layout.GEOM_KIND) == kind)
                 served = tl.where(kind == layout.SURFACE, rows == row, alike)
+                met = served
+                if own:
+                    met &= (first < 0) | is_selected(geoms, records)
                 best, queue = meet_geom(
-                    records, kind, rows, ray, slopes[0], served, best, queue, counts, cull, hops, named
+                    records, kind, keys_from + rows, ray, slopes[0], met, best, queue, counts, cull, hops, named
                 )
-            walk = move_on(static_tree, walk, order, served)
+            walk = move_on(tree, walk, order, served)
 
     # The beam meets a warp's worth of moving geoms in one test.
-    while (first < count) & (queue[2] < WARP):
-        indices = first + tl.arange(0, WARP)
-        each = load_words(boxes + tl.minimum(indices, count - 1) * BOX_WORDS, BOX_WORDS)
-        pending = touched(beam, best[0], vector_at(each, 0, 1), vector_at(each, 3, 1), indices < count, counts)
+    while (first.to(tl.uint32) < count.to(tl.uint32)) & (queue[2] < WARP):
+        indices, found = first + tl.arange(0, WARP), tl.load(boxes + BOX_COUNT)
+        each = load_words(boxes + tl.where(indices < found, indices, 0) * BOX_WORDS, BOX_WORDS)
+        pending = touched(beam, best[0], vector_at(each, 0, 1), vector_at(each, 3, 1), indices < found, counts)
         while (pending != 0) & (queue[2] < WARP):
             index = first + lowest_bit(pending)
             pending &= pending - 1
@@ -164,4 +194,5 @@ def search_geoms(
                     placed, its, ~index, ray, slopes[0], inside, best, queue, counts, cull, hops, named
                 )
         first += tl.where(pending == 0, WARP, lowest_bit(pending))
+        first = tl.where(first < found, first, count)
     return (walk, first), best, queue[0], queue[1]

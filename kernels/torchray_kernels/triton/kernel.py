@@ -10,7 +10,7 @@ from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.counting import tally
 from torchray_kernels.triton.geoms import search_geoms, search_goes_on, start_search
 from torchray_kernels.triton.packets import WARP
-from torchray_kernels.triton.placing import placed_boxes, record_of
+from torchray_kernels.triton.placing import record_of, world_of
 from torchray_kernels.triton.rays import NOTHING, Best, Jitter, load_given, load_ray
 from torchray_kernels.triton.results import face_of, local_point, normal_of, point_in_frame, put_vector
 from torchray_kernels.triton.surfaces import take_turn
@@ -65,6 +65,7 @@ def cast(
     static_tree: tl.tensor,
     placed: tl.tensor,
     order: tl.tensor,
+    variants: Strided,
     origins: Strided,
     directions: Strided,
     frame_pos: Strided,
@@ -115,6 +116,7 @@ def cast(
     `width` is that of a node. As a constant it would unroll the loops over slots, which then take more registers.
     """
     hops: tl.constexpr = passed is not None
+    own: tl.constexpr = variants is not None
     row, first = tl.program_id(0) // programs, tl.program_id(0) % programs * share
     own_env, frame, end = row // frames, row % frames, first + tl.minimum(share, rays - first)
     if active is not None:
@@ -122,7 +124,7 @@ def cast(
             return
     # With a lens each ray has a far limit of its own.
     reach = max_distance if lens is None else layout.MAX_LENGTH
-    best, search = no_hit(reach, BLOCK), start_search(static_roots, BLOCK, GEOMS)
+    best, search = no_hit(reach, BLOCK), start_search(static_roots, BLOCK, GEOMS, own)
     keys, waiting = tl.zeros((WARP,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     # One loop serves all turns of all packets. Each turn reads its rays again, so that they take no registers during
     # the walk through a surface. Mixing in a zero that the compiler cannot see stops it from keeping them.
@@ -149,15 +151,29 @@ def cast(
         good &= exists & (near <= far)
         tally(counts, counting.RAYS, good)
         ray, best = (origin, direction, near, last), (tl.where(good, far, -1.0), best[1], best[2], best[3])
-        world = geoms, placed_boxes(placed, env, count), count
+        world = world_of(geoms, placed, variants, env, count)
 
         if not any_lane(waiting != 0):
             search, best, keys, waiting = search_geoms(
-                static_tree, world, search, ray, best, patience, width, counts, GEOMS, CULL, hops, NAMED
+                static_tree, world, search, ray, best, patience, width, counts, GEOMS, CULL, hops, NAMED, own
             )
         if any_lane(waiting != 0):
             waiting, best = take_turn(
-                surfaces, world, keys, waiting, ray, best, patience, width, counts, SURFACES, SPAN, CULL, hops, NAMED
+                surfaces,
+                world,
+                keys,
+                waiting,
+                ray,
+                best,
+                patience,
+                width,
+                counts,
+                SURFACES,
+                SPAN,
+                CULL,
+                hops,
+                NAMED,
+                own,
             )
         if not (any_lane(waiting != 0) | search_goes_on(search, count, GEOMS)):
             zero = tl.min(waiting, 0)
@@ -194,7 +210,7 @@ def cast(
                 # Lanes that missed read the first geom, and a scene may have none.
                 if any_lane(hit):
                     record = load_words(
-                        record_of(geoms, placed_boxes(placed, env, count), count, best[2]), layout.GEOM_END
+                        record_of(world_of(geoms, placed, variants, env, count), best[2], own), layout.GEOM_END
                     )
                     point = local_point(record, origin, direction, distance)
                     body = tl.where(hit, bits_of(record[layout.GEOM_BODY]), -1)
@@ -208,5 +224,5 @@ def cast(
                     tl.store(face_ids + at, face, exists)
                 if normals is not None:
                     put_vector(normals, at, normal, exists, env, plane)
-            best, search = no_hit(reach, BLOCK), start_search(static_roots, BLOCK, GEOMS)
+            best, search = no_hit(reach, BLOCK), start_search(static_roots, BLOCK, GEOMS, own)
             first += BLOCK

@@ -9,8 +9,10 @@ import triton
 from torch import Tensor
 
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Hits, Poses, Rays, spread
+from torchray_kernels.query import Geometry, GeomRefit, Hits, Poses, Rays, SurfaceRefit, spread
+from torchray_kernels.triton import refit
 from torchray_kernels.triton.constants import FINGERPRINT
+from torchray_kernels.triton.culling import cull
 from torchray_kernels.triton.kernel import cast
 from torchray_kernels.triton.packets import WARP
 from torchray_kernels.triton.placing import PLACED_WORDS, POSE_WORDS, place, place_mounts
@@ -24,6 +26,8 @@ MAX_INTERPRETED_BLOCK = 4096
 # and in which many rows share the order.
 MIN_SORTED_RAYS = 2**20
 MIN_SORTED_ROWS = 16
+# Culling reads each ray once more, which costs a warp about as much as testing its beam against this many boxes.
+MIN_CULLED_GEOMS = 128
 
 
 class Launch(NamedTuple):
@@ -49,18 +53,18 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
     rows = envs * frames
     if not rows * per_frame:
         return
-    placed = _placed(geometry, poses, envs, launcher)
     rays = _mounted(rays, launcher)
+    placed = _placed(geometry, rays, poses, launcher)
     order = ray_order(rays, rows, plan, launcher)
-    options = _options(per_frame, plan.warps) | _variant(plan, rays, hits)
+    options = _options(per_frame, plan.warps) | _variant(plan, rays, poses, hits)
     inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.near, rays.far, rays.passed
     tensors = (
         *geometry[:3],
         placed,
         order,
-        *map(_strided, (*inputs, rays.gain, rays.offset, rays.active, rays.lens)),
+        *map(_strided, (poses.variants, *inputs, rays.gain, rays.offset, rays.active, rays.lens)),
         None if hits.point is None else _strided(rays.point_frame),
-        _strided(rays.key, float(rays.origin_jitter), float(rays.direction_jitter)),
+        _jitter(rays),
         *hits,
         plan.counts,
     )
@@ -92,14 +96,38 @@ def ray_order(rays: Rays, rows: int, plan: Plan, launcher: Launcher = run) -> Te
     return order
 
 
-def _placed(geometry: Geometry, poses: Poses, envs: int, launcher: Launcher) -> Tensor:
-    count, bodies = geometry.moving.shape[0], poses.bodies
-    placed = geometry.geoms.new_empty(envs * count * PLACED_WORDS.value)
+def refit_geoms(call: GeomRefit, launcher: Launcher = run) -> None:
+    scratch = call.variants.new_empty(len(call.rows), max(5 * call.leaves, 1))
+    sizes = len(call.slots), len(call.levels) - 1, len(call.changed), call.leaves
+    options = _options(len(call.slots), warps=4)
+    launcher(Launch(refit.refit_geoms, len(call.rows), (*call[:-1], scratch, *sizes), options))
+
+
+def refit_surface(call: SurfaceRefit, launcher: Launcher = run) -> None:
+    sizes = call.values.shape[1], len(call.sources), len(call.levels) - 1, call.first_line
+    options = _options(len(call.sources) // layout.LINE, warps=4)
+    launcher(Launch(refit.refit_surface, len(call.rows), (*call[:-1], *sizes), options))
+
+
+def _placed(geometry: Geometry, rays: Rays, poses: Poses, launcher: Launcher) -> Tensor:
+    (envs, per_frame, _), count = rays.directions.shape, geometry.moving.shape[0]
+    placed, kept = geometry.geoms.new_empty(envs * count * PLACED_WORDS.value), None
+    pos, quat, variants = map(_strided, poses if poses.bodies else Poses(variants=poses.variants))
+    if count >= MIN_CULLED_GEOMS:
+        kept = geometry.geoms.new_empty(envs, count + 1)
+        inputs = rays.origins, rays.directions, rays.frame_pos, rays.frame_quat, rays.far, rays.active, rays.lens
+        tensors = kept, geometry.moving, pos, variants, *map(_strided, inputs), _jitter(rays)
+        numbers = float(rays.max_distance), per_frame, rays.frames, count, int(rays.depth_limits)
+        launcher(Launch(cull, envs, (*tensors, *numbers), _options(per_frame, warps=4) | {"HEADING": rays.heading}))
     if count:
-        options, sources = _options(envs * count, warps=4), poses if bodies else Poses(variants=poses.variants)
-        arguments = placed, geometry.geoms, geometry.moving, *map(_strided, sources), envs, bodies, count
+        options = _options(envs * count, warps=4)
+        arguments = placed, geometry.geoms, geometry.moving, pos, quat, variants, kept, envs, count
         launcher(Launch(place, triton.cdiv(envs * count, options["BLOCK"]), arguments, options))
     return placed
+
+
+def _jitter(rays: Rays) -> tuple[Any, ...] | None:
+    return _strided(rays.key, float(rays.origin_jitter), float(rays.direction_jitter))
 
 
 def _mounted(rays: Rays, launcher: Launcher) -> Rays:
@@ -113,7 +141,7 @@ def _mounted(rays: Rays, launcher: Launcher) -> Rays:
     return rays._replace(frame_pos=poses[..., :3], frame_quat=poses[..., 3:], mount=None)
 
 
-def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:
+def _variant(plan: Plan, rays: Rays, poses: Poses, hits: Hits) -> dict[str, Any]:
     named = any(output is not None for output in (hits.normal, hits.geom_id, hits.body_id, hits.face_id))
     return {
         "GEOMS": plan.geoms,
@@ -122,15 +150,17 @@ def _variant(plan: Plan, rays: Rays, hits: Hits) -> dict[str, Any]:
         "HEADING": rays.heading,
         "CULL": rays.cull_backfaces,
         "NAMED": named,
-        "maxnreg": plan.registers or _registers(rays, named),
+        "maxnreg": plan.registers or _registers(rays, poses.variants, named),
     }
 
 
-def _registers(rays: Rays, named: bool) -> int:
+def _registers(rays: Rays, variants: Tensor | None, named: bool) -> int:
     """The fewest that spill nothing, in Triton 3.6 and 3.8. With 64, a multiprocessor holds all of its 32 programs."""
     if named:
         return 88
-    if rays.heading or any(part is not None for part in (rays.near, rays.far, rays.lens, rays.key, rays.point_frame)):
+    if rays.heading or any(
+        part is not None for part in (variants, rays.near, rays.far, rays.lens, rays.key, rays.point_frame)
+    ):
         return 80
     return 64 if not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90 else 72
 

@@ -1,5 +1,7 @@
 """Places in the world, ahead of a cast, the moving geoms (their boxes, then their records) and the mounts."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -26,8 +28,11 @@ from torchray_kernels.triton.vectors import (
     vector_at,
 )
 
-# A centre, half extents and two spare words.
+# The geom table, the environment's placed boxes, the room for them, and its variants.
+World: TypeAlias = tl.tuple
+# A centre, half extents, how many geoms the environment has placed, and a spare word.
 BOX_WORDS = tl.constexpr(8)
+BOX_COUNT = tl.constexpr(6)
 PLACED_WORDS = tl.constexpr(BOX_WORDS + layout.GEOM_END)
 # A position and a quaternion.
 POSE_WORDS = tl.constexpr(7)
@@ -44,12 +49,23 @@ def placed_record(boxes: tl.tensor, count: tl.tensor, index: tl.tensor) -> tl.te
 
 
 @triton.jit
-def record_of(geoms: tl.tensor, boxes: tl.tensor, count: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """A key is a row of the geom table, or minus one minus the index of a placed geom."""
-    return tl.where(key < 0, placed_record(boxes, count, ~key), geoms + key * layout.GEOM_WORDS)
+def record_of(world: World, key: tl.tensor, own: tl.constexpr) -> tl.tensor:
+    """A key is a row of the geom table, MAX_GEOMS plus one of the variants, or minus one minus a placed geom."""
+    record = world[0] + key * layout.GEOM_WORDS
+    if own:
+        record = tl.where(key < layout.MAX_GEOMS, record, world[3] + (key - layout.MAX_GEOMS) * layout.GEOM_WORDS)
+    return tl.where(key < 0, placed_record(world[1], world[2], ~key), record)
 
 
-@triton.jit(do_not_specialize=["envs", "bodies", "count"])
+@triton.jit
+def world_of(geoms: tl.tensor, placed: tl.tensor, variants: Strided, env: tl.tensor, count: tl.tensor) -> World:
+    own = geoms
+    if variants is not None:
+        own = variants[0] + env.to(tl.int64) * variants[1]
+    return geoms, placed_boxes(placed, env, count), count, own
+
+
+@triton.jit(do_not_specialize=["envs", "count"])
 def place(
     placed: tl.tensor,
     geoms: tl.tensor,
@@ -57,33 +73,32 @@ def place(
     body_pos: Strided,
     body_quat: Strided,
     variants: Strided,
+    kept: tl.tensor,
     envs: tl.tensor,
-    bodies: tl.tensor,
     count: tl.tensor,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`kept` is what `culling` lists, or None for all."""
     item = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     exists = item // count < envs
     env, index = tl.minimum(item // count, envs - 1), (item % count).to(tl.int32)
-    row = tl.load(moving + index)
+    entry, found = moving + index * layout.MOVING_WORDS, tl.zeros_like(index) + count
+    if kept is not None:
+        found = tl.load(kept + env * (count + 1))
+        entry = moving + tl.load(kept + env * (count + 1) + 1 + index, index < found, 0) * layout.MOVING_WORDS
+        exists &= index < tl.maximum(found, 1)
+    row, body = tl.load(entry + layout.MOVING_SOURCE), tl.load(entry + layout.MOVING_BODY)
     source = geoms + tl.maximum(row, 0) * layout.GEOM_WORDS
-    seen = exists
-    if variants is None:
-        seen &= row >= 0
-    else:
+    if variants is not None:
         source = tl.where(row < 0, variants[0] + (env * variants[1] + ~row * layout.GEOM_WORDS), source)
     record = load_words(source, layout.GEOM_WORDS)
-    seen &= bits_of(record[layout.GEOM_HIDDEN]) == 0
-    fixed = bits_of(record[layout.GEOM_FIXED]) != 0
+    seen, fixed = bits_of(record[layout.GEOM_HIDDEN]) == 0, body < 0
     zero = tl.zeros((BLOCK,), tl.float32)
     turn, shift = ((zero + 1.0, zero, zero), (zero, zero + 1.0, zero), (zero, zero, zero + 1.0)), (zero, zero, zero)
-    if body_pos is None:
-        seen &= fixed
-    else:
-        body = bits_of(record[layout.GEOM_BODY])
-        rows, position, good = load_pose(body_pos, body_quat, env, tl.minimum(body, bodies - 1))
-        seen &= fixed | (good & (body < bodies))
+    if body_pos is not None:
+        rows, position, good = load_pose(body_pos, body_quat, env, tl.maximum(body, 0))
+        seen &= fixed | good
         turn = choose(fixed, turn[0], rows[0]), choose(fixed, turn[1], rows[1]), choose(fixed, turn[2], rows[2])
         shift = choose(fixed, shift, position)
     local = inverse_rotation_of(record)
@@ -102,7 +117,7 @@ def place(
     reach = rotate((absolute(rows[0]), absolute(rows[1]), absolute(rows[2])), sizes)
     padding = layout.PADDING * largest(plus(absolute(centre), reach))
     half = choose(seen, plus(reach, (padding, padding, padding)), (-layout.HUGE, -layout.HUGE, -layout.HUGE))
-    box = choose(seen, centre, (0.0, 0.0, 0.0)) + half + (zero, zero)
+    box = choose(seen, centre, (0.0, 0.0, 0.0)) + half + (found.to(tl.float32, bitcast=True), zero)
     put_words(boxes + index * BOX_WORDS, box, BOX_WORDS, exists)
 
 

@@ -13,7 +13,7 @@ from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.counting import tally
 from torchray_kernels.triton.lanes import move_on, nodes_are_next, open_nodes, start_lanes
 from torchray_kernels.triton.packets import WARP, beam_of, packet_goes_on, start_packet, step_packet
-from torchray_kernels.triton.placing import record_of
+from torchray_kernels.triton.placing import World, record_of
 from torchray_kernels.triton.rays import NOTHING, Best, Ray, in_frame_of, near_for
 from torchray_kernels.triton.triangles import meet_leaves, sight_of
 from torchray_kernels.triton.vectors import (
@@ -33,7 +33,6 @@ from torchray_kernels.triton.vectors import (
 
 # The keys, which lie across the lanes of one register; for each ray, a bit per key that it waits for; and their number.
 Queue: TypeAlias = tl.tuple
-World: TypeAlias = tl.tuple  # the geom table, the environment's placed boxes, and their number
 
 
 @triton.jit
@@ -64,6 +63,7 @@ def take_turn(
     cull: tl.constexpr,
     hops: tl.constexpr,
     named: tl.constexpr,
+    own: tl.constexpr,
 ) -> tuple[tl.tensor, Best]:
     """Walks the first surface that each lane waits for. Idle lanes read the first key, which is always a surface's."""
     mask = waiting != 0
@@ -72,7 +72,7 @@ def take_turn(
     tally(counts, counting.TURN, mask)
     key = tl.gather(keys, tl.where(mask, lowest_bit(waiting), 0), 0)
     waiting = tl.where(mask, waiting & (waiting - 1), waiting)
-    record = load_words(record_of(world[0], world[1], world[2], key), layout.GEOM_END)
+    record = load_words(record_of(world, key, own), layout.GEOM_END)
     origin, direction = in_frame_of(record, ray)
     near, geom = near_for(record, ray, hops), bits_of(record[layout.GEOM_ID])
     root = tl.where(mask, bits_of(record[layout.GEOM_ROOT]), layout.EMPTY)

@@ -5,6 +5,6 @@ trees over geoms together (`geoms`), and the top of a mesh's or height field's t
 are left they are queued, and go on one by one, eight boxes or triangles at a time (`surfaces`).
 """
 
-from torchray_kernels.warp.launch import trace
+from torchray_kernels.warp.launch import refit_geoms, refit_surface, trace
 
-__all__ = ["trace"]
+__all__ = ["refit_geoms", "refit_surface", "trace"]

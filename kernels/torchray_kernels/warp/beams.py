@@ -18,6 +18,7 @@ from torchray_kernels.warp.lanes import (
     greatest,
     int_bits,
     lanes,
+    least,
     less,
     maximum,
     minimum,
@@ -33,11 +34,10 @@ from torchray_kernels.warp.memory import (
     put_real,
     put_slots,
     put_word,
-    real,
     word,
 )
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.rays import Span, Triple, inverse
+from torchray_kernels.warp.rays import Span, Triple, inverse, triple_of
 
 # A line per face, the low and the high one of each axis in turn. Then come the range and the order of slots.
 STEPS, OFFSETS = 0, 6 * PACKET
@@ -59,15 +59,19 @@ def extremes_sum(scratch: Memory, at: int) -> Lanes:
 
 
 @wp.func
-def put_beams(scratch: Memory, beams: int, bundle: int, near: float, far: float) -> None:
+def put_faces(scratch: Memory, beams: int, bundle: int, near: float, far: float) -> None:
+    """Each packet's least and greatest origins and directions, which `finish_beams` makes offsets and steps of."""
     put_lanes(scratch, beams + NEAR, lanes(near))
     put_lanes(scratch, beams + FAR, lanes(far))
     field = int(0)
     while field < 6:
-        # Origins become the offsets, and directions the steps.
         target = beams + (OFFSETS + 2 * PACKET * field) % (12 * PACKET)
         put_extremes(scratch, target, bundle + PACKET * field, room.PACKET_WORDS)
         field += 1
+
+
+@wp.func
+def finish_beams(scratch: Memory, beams: int) -> None:
     x = extremes_sum(scratch, beams + STEPS)
     heading = Triple(
         x, extremes_sum(scratch, beams + STEPS + 2 * PACKET), extremes_sum(scratch, beams + STEPS + 4 * PACKET)
@@ -77,6 +81,19 @@ def put_beams(scratch: Memory, beams: int, bundle: int, near: float, far: float)
         step = inverse(load_lanes(scratch, beams + STEPS + PACKET * face))
         put_lanes(scratch, beams + STEPS + PACKET * face, step)
         put_lanes(scratch, beams + OFFSETS + PACKET * face, step * load_lanes(scratch, beams + OFFSETS + PACKET * face))
+
+
+@wp.func
+def put_bundle_beam(scratch: Memory, packets: int) -> None:
+    """From the faces of these packets in the world."""
+    line = int(0)
+    while line < ORDER:
+        low = select(packets, load_lanes(scratch, room.WORLD_BEAMS + line), layout.HUGE)
+        high = select(packets, load_lanes(scratch, room.WORLD_BEAMS + line + PACKET), -layout.HUGE)
+        put_lanes(scratch, room.BUNDLE_BEAM + line, lanes(least(low)))
+        put_lanes(scratch, room.BUNDLE_BEAM + line + PACKET, lanes(greatest(high)))
+        line += 2 * PACKET
+    finish_beams(scratch, room.BUNDLE_BEAM)
 
 
 @wp.func
@@ -114,15 +131,39 @@ def axis_of(scratch: Memory, at: int) -> Axis:
     )
 
 
+@struct
+class Beams:
+    x: Axis
+    y: Axis
+    z: Axis
+    near: Lanes
+    far: Lanes
+
+
 @wp.func
-def between(span: Span, axis: Axis, scratch: Memory, planes: int) -> Span:
-    low = fms(axis.low_step, real(scratch, planes), axis.low_offset)
-    high = fms(axis.high_step, real(scratch, planes + layout.WIDTH), axis.high_offset)
+def beams_at(scratch: Memory, at: int) -> Beams:
+    x = axis_of(scratch, at)
+    y = axis_of(scratch, at + 2 * PACKET)
+    return Beams(x, y, axis_of(scratch, at + 4 * PACKET), load_lanes(scratch, at + NEAR), load_lanes(scratch, at + FAR))
+
+
+@wp.func
+def between(span: Span, axis: Axis, low_plane: Lanes, high_plane: Lanes) -> Span:
+    low = fms(axis.low_step, high_plane, axis.low_offset)
+    high = fms(axis.high_step, low_plane, axis.high_offset)
     enter = select(axis.low_enters, maximum(span.enter, low), span.enter)
     leave = select(~axis.low_enters, minimum(span.leave, low), span.leave)
     return Span(
         select(axis.high_enters, maximum(enter, high), enter), select(~axis.high_enters, minimum(leave, high), leave), 0
     )
+
+
+@wp.func
+def touches(beams: Beams, low: Triple, high: Triple) -> int:
+    """The lanes in which the beam touches the box."""
+    span = between(Span(beams.near, beams.far, 0), beams.x, low.x, high.x)
+    span = between(between(span, beams.y, low.y, high.y), beams.z, low.z, high.z)
+    return at_most(span.enter, span.leave * WIDEN)
 
 
 @wp.func
@@ -136,19 +177,13 @@ def push_touched(scratch: Memory, beams: int, packets: int, nodes: Memory, node:
     leader = beams + first(packets)
     order = word(nodes, node + layout.NODE_ORDER + word(scratch, leader + ORDER))
     flip = word(scratch, leader + FLIP)
-    near = load_lanes(scratch, beams + NEAR)
-    far = load_lanes(scratch, beams + FAR)
-    x = axis_of(scratch, beams)
-    y = axis_of(scratch, beams + 2 * PACKET)
-    z = axis_of(scratch, beams + 4 * PACKET)
+    faces = beams_at(scratch, beams)
     top = int(stack)
     digit = int(0)
     while digit < 4 * layout.WIDTH:
         slot = order >> (digit ^ flip) & 7
-        span = between(Span(near, far, 0), x, scratch, room.PLANES + slot)
-        span = between(span, y, scratch, room.PLANES + 2 * layout.WIDTH + slot)
-        span = between(span, z, scratch, room.PLANES + 4 * layout.WIDTH + slot)
-        touching = packets & at_most(span.enter, span.leave * WIDEN)
+        low = triple_of(scratch, room.PLANES + layout.WIDTH + slot, 2 * layout.WIDTH)
+        touching = packets & touches(faces, low, triple_of(scratch, room.PLANES + slot, 2 * layout.WIDTH))
         put_word(scratch, top, node + slot)
         put_word(scratch, top + 1, touching)
         top += 2 & (-touching >> 31)

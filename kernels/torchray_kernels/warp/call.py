@@ -50,7 +50,7 @@ class Call:
     planar: int
     described: int  # whether a normal, a body or a face is wanted
     columns: int  # a multiple of 4, or zero
-    bodies: int
+    variant_words: int  # of one environment
     frames: int
     rays: int
     chunk: int  # the rays of one task, all from one frame of one environment

@@ -9,7 +9,7 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp import room
-from torchray_kernels.warp.beams import longest_beam, push_touched, put_beams
+from torchray_kernels.warp.beams import finish_beams, longest_beam, push_touched, put_faces
 from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import PACKET, Lanes, count, first, lanes, maximum, minimum, select, with_bits
@@ -83,7 +83,8 @@ def descend(
     call: Call, scratch: Memory, bundle: int, packets: int, root: int, root_index: int, geom: float, key: float
 ) -> None:
     """Replace each ray's entry at the root by entries further down."""
-    put_beams(scratch, room.LOCAL_BEAMS, bundle, call.min_distance, longest_beam(scratch))
+    put_faces(scratch, room.LOCAL_BEAMS, bundle, call.min_distance, longest_beam(scratch))
+    finish_beams(scratch, room.LOCAL_BEAMS)
     end = bundle + packets * room.PACKET_WORDS
     packet = int(bundle)
     while packet < end:

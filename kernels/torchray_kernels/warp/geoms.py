@@ -9,13 +9,15 @@ from torchray_kernels.warp.boxes import box_in_slot, line_start, narrow
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.entries import meet_surface
 from torchray_kernels.warp.lanes import at_most, count, equal, first, less, select
-from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, put_lanes, word
+from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, present, put_lanes, word
+from torchray_kernels.warp.moving import push_moving
 from torchray_kernels.warp.primitives import box, primitive_span
 from torchray_kernels.warp.rays import Rays, Span, from_geom_position, is_upright, load_fields, near_for_geom, unrotate
-from torchray_kernels.warp.room import placed_nodes, placed_tree_start
+from torchray_kernels.warp.room import geom_stack, placed_nodes_start
 
 # A node that this many beams touch is opened without asking their rays.
 TRUSTED_BEAMS = 4
+SHARED, OWN, MOVING = range(3)
 
 
 @wp.func
@@ -55,24 +57,31 @@ def meet_primitive(call: Call, scratch: Memory, packets: int, records: Memory, r
 
 
 @wp.func
-def walk_geoms(call: Call, scratch: Memory, packets: int) -> None:
-    """Meet the static geoms, then the moving ones."""
-    # The static tree counts as -1, ahead of the row of placed nodes.
-    tree = int(-wp.min(call.static_tree.size, 1))
-    while tree < placed_nodes(call):
+def walk_geoms(call: Call, scratch: Memory, env: int, packets: int) -> None:
+    """Meet the static geoms that all environments share, then this one's own, then those that move."""
+    stack = geom_stack(call)
+    tier = int(SHARED)
+    while tier <= MOVING:
         nodes = call.static_tree
         records = call.geoms
-        if tree >= 0:
-            nodes = part(scratch, placed_tree_start(call) + tree * layout.NODE_WORDS, layout.NODE_WORDS)
-            records = part(scratch, room.PLACED, call.moving.size * layout.GEOM_WORDS)
         node = int(0)
-        opening = int(packets)
-        top = int(room.GEOM_STACK)
+        opening = int(0)
+        top = int(stack)
+        if tier == SHARED:
+            opening = wp.where(nodes.size != 0, packets, 0)
+        elif tier == OWN and present(call.variants):
+            nodes = part(call.variants, env * call.variants.env_stride, call.variant_words)
+            records = nodes
+            opening = wp.where(word(nodes, layout.ROOT_LEAVES) != 0, packets, 0)
+        elif tier == MOVING and call.moving.size != 0:
+            nodes = part(scratch, placed_nodes_start(call), stack - placed_nodes_start(call))
+            records = part(scratch, room.PLACED, placed_nodes_start(call) - room.PLACED)
+            top = push_moving(call, scratch, env, packets, stack)
         while True:
             if opening != 0:
                 top = push_touched(scratch, room.WORLD_BEAMS, opening, nodes, node, top)
                 opening = 0
-            if top == room.GEOM_STACK:
+            if top == stack:
                 break
             top -= 2
             slot = word(scratch, top)
@@ -85,9 +94,18 @@ def walk_geoms(call: Call, scratch: Memory, packets: int) -> None:
                 opening = inside
             elif link != layout.EMPTY and inside != 0:
                 row = link >> layout.TAG_BITS
-                key = float(row ^ ~(tree >> 31))
-                if word(records, row * layout.GEOM_WORDS + layout.GEOM_KIND) == layout.SURFACE:
-                    meet_surface(call, scratch, inside, records, row * layout.GEOM_WORDS, key)
+                record = row * layout.GEOM_WORDS
+                key = float(wp.where(tier == MOVING, ~row, row + tier * layout.MAX_GEOMS))
+                if tier == OWN:
+                    if (
+                        word(
+                            call.geoms, word(records, record + layout.GEOM_ID) * layout.GEOM_WORDS + layout.GEOM_VARIES
+                        )
+                        == 0
+                    ):
+                        continue
+                if word(records, record + layout.GEOM_KIND) == layout.SURFACE:
+                    meet_surface(call, scratch, inside, records, record, key)
                 else:
-                    meet_primitive(call, scratch, inside, records, row * layout.GEOM_WORDS, key)
-        tree += 1
+                    meet_primitive(call, scratch, inside, records, record, key)
+        tier += 1

@@ -3,13 +3,14 @@
 import warp as wp
 
 from torchray_kernels.warp import room
-from torchray_kernels.warp.beams import put_beams, shorten_beams
+from torchray_kernels.warp.beams import finish_beams, put_bundle_beam, put_faces, shorten_beams
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.geoms import walk_geoms
 from torchray_kernels.warp.lanes import PACKET
 from torchray_kernels.warp.loading import Chunk, load_packet
 from torchray_kernels.warp.memory import Memory, flag, part, present, take_ticket
-from torchray_kernels.warp.poses import place_frame, place_moving_geoms, place_point_frame
+from torchray_kernels.warp.moving import bound_groups
+from torchray_kernels.warp.poses import place_frame, place_point_frame
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.sorting import is_unordered, sort_rays
 from torchray_kernels.warp.surfaces import drain
@@ -26,10 +27,13 @@ def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
         packets |= wp.min(mask, 1) << packet
         packet += 1
     if packets != 0:
-        put_beams(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
+        put_faces(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
         if present(call.far) or call.depth_limits != 0:
             shorten_beams(scratch, start, packet)
-        walk_geoms(call, scratch, packets)
+        if call.moving.size != 0:
+            put_bundle_beam(scratch, packets)
+        finish_beams(scratch, room.WORLD_BEAMS)
+        walk_geoms(call, scratch, chunk.env, packets)
 
 
 @wp.func
@@ -69,6 +73,6 @@ def work(call: Call) -> None:
         if present(call.active) and not flag(call.active, env * call.active.env_stride):
             continue
         if env != placed:
-            place_moving_geoms(call, scratch, env)
+            bound_groups(call, scratch, env)
             placed = env
         cast_chunk(call, scratch, env, task // chunks % call.frames, task % chunks * call.chunk)

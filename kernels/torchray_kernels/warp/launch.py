@@ -1,22 +1,21 @@
-"""From tensors to a run of the kernel."""
+"""From tensors to a run of a kernel."""
 
 import ctypes
-import os
 import threading
 from functools import lru_cache
 
 import torch
-import warp as wp
 from torch import Tensor
 
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Hits, Poses, Rays, common_size
-from torchray_kernels.warp import room
+from torchray_kernels.query import Geometry, GeomRefit, Hits, Poses, Rays, SurfaceRefit, common_size
+from torchray_kernels.warp import refit, room
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.kernel import work
 from torchray_kernels.warp.lanes import PACKET, RUN
 from torchray_kernels.warp.sorting import hilbert_curve
-from torchray_kernels.warp.threads import ThreadedKernel, available_threads
+from torchray_kernels.warp.splitting import ITEM_WORDS
+from torchray_kernels.warp.threads import available_threads, compiled
 
 # Fewer rays do not repay waking a thread, which on a busy machine can take milliseconds.
 MIN_RAYS_PER_THREAD = 1024
@@ -26,8 +25,6 @@ TASKS_PER_THREAD = 8
 # Small tasks are taken several at once, or threads would contend for tickets and for their outputs' cache lines.
 RAYS_PER_TICKET = 2048
 
-_kernel: ThreadedKernel | None = None
-_compiling = threading.Lock()
 _caller = threading.local()
 
 
@@ -82,14 +79,44 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
         rays.planar,
         not (hits.normal is None and hits.body_id is None and hits.face_id is None),
         columns,
-        poses.bodies,
+        0 if poses.variants is None else poses.variants.shape[1] * layout.GEOM_WORDS,
         frames,
         per_frame,
         chunk,
         tasks,
         max(min(RAYS_PER_TICKET // chunk, tasks // (TASKS_PER_THREAD * threads)), 1),
     )
-    (_kernel or _compile())(call, threads)
+    compiled(work, Call)(call, threads)
+
+
+def refit_geoms(call: GeomRefit) -> None:
+    threads = _refit_threads(call.rows, len(call.changed) + call.leaves // layout.WIDTH)
+    scratch, tickets = (
+        torch.empty(threads, ITEM_WORDS * call.leaves, dtype=torch.int32, device="cpu"),
+        (ctypes.c_int * 2)(),
+    )
+    given = refit.Geoms.ctype(  # type: ignore[attr-defined]
+        *map(_by_row, (*call[:-1], scratch)), (ctypes.addressof(tickets), len(tickets)), call.leaves
+    )
+    compiled(refit.refit_geoms, refit.Geoms)(given, threads)
+
+
+def refit_surface(call: SurfaceRefit) -> None:
+    tickets = (ctypes.c_int * 1)()
+    given = refit.Surface.ctype(  # type: ignore[attr-defined]
+        *map(_by_row, call[:-1]), (ctypes.addressof(tickets), len(tickets)), call.first_line
+    )
+    compiled(refit.refit_surface, refit.Surface)(given, _refit_threads(call.rows, len(call.sources) // layout.LINE))
+
+
+def _refit_threads(rows: Tensor, items: int) -> int:
+    """An item takes about as long as a ray."""
+    count = int(rows.count_nonzero())
+    return max(min(available_threads(), count, count * items // MIN_RAYS_PER_THREAD), 1)
+
+
+def _by_row(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.data_ptr(), tensor.numel(), tensor.numel() // max(len(tensor), 1)
 
 
 def _contiguous(tensor: Tensor | None) -> tuple[int, ...]:
@@ -121,30 +148,3 @@ def _scratch(threads: int, words: int) -> Tensor:
     for start, table in ((room.SET_SLOTS, digits), (room.PATCH_AS_BLOCK, patch_words), (room.CURVE, hilbert_curve())):
         scratch[:, start : start + len(table)] = torch.tensor(table, device="cpu")
     return scratch
-
-
-def _compile() -> ThreadedKernel:
-    global _kernel
-    with _compiling:
-        if _kernel is None:
-            users = wp.config.log_level, wp.config.enable_tiles_in_stack_memory
-            # Tiles on the stack are found through one global pointer, which concurrent launches would race on.
-            wp.config.log_level, wp.config.enable_tiles_in_stack_memory = max(users[0], wp.LOG_WARNING), False
-            try:
-                _start_warp()
-                _kernel = ThreadedKernel(work, Call)
-            finally:
-                wp.config.log_level, wp.config.enable_tiles_in_stack_memory = users
-    return _kernel
-
-
-def _start_warp() -> None:
-    """Warp's C code warns on stderr when there is no GPU, which this kernel does not need. Failures still raise."""
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as sink:
-            os.dup2(sink.fileno(), 2)
-        wp.init()
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)

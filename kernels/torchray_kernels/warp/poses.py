@@ -1,24 +1,18 @@
-"""Rigid poses, and the placing of moving geoms in one environment."""
+"""Rigid poses, and the boxes of geoms in them."""
 
 import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import struct
-from torchray_kernels.warp.memory import (
-    Memory,
-    load_lanes,
-    load_vec3,
-    part,
-    place_of,
-    present,
-    put_lanes,
-    put_vec3,
-    put_word,
-    real,
-    word,
-)
-from torchray_kernels.warp.room import FRAME, PLACED, POINT_FRAME, placed_nodes, placed_tree_start
+from torchray_kernels.warp.memory import Memory, load_vec3, place_of, present, put_vec3, real
+from torchray_kernels.warp.room import FRAME, POINT_FRAME
+
+
+@struct
+class Bounds:
+    low: wp.vec3
+    high: wp.vec3
 
 
 @struct
@@ -29,12 +23,9 @@ class Pose:
 
 
 @wp.func
-def load_pose(pos: Memory, quat: Memory, env: int, item: int, quat_axis: int) -> Pose:
-    """The quaternion starts at `quat_axis`, which is 3 where one tensor holds both."""
-    position = load_vec3(pos, place_of(pos, env, item, 0), pos.axis_stride)
-    at = place_of(quat, env, item, quat_axis)
+def pose_of(position: wp.vec3, quat: Memory, at: int, stride: int) -> Pose:
     w = real(quat, at)
-    v = load_vec3(quat, at + quat.axis_stride, quat.axis_stride)
+    v = load_vec3(quat, at + stride, stride)
     square = w * w + wp.dot(v, v)
     s = v * (2.0 / square)
     # fmt: off
@@ -46,6 +37,13 @@ def load_pose(pos: Memory, quat: Memory, env: int, item: int, quat_axis: int) ->
     # fmt: on
     size = wp.abs(position[0]) + wp.abs(position[1]) + wp.abs(position[2])
     return Pose(rotation, position, size <= layout.MAX_LENGTH and square > layout.TINY and square < layout.HUGE)
+
+
+@wp.func
+def load_pose(pos: Memory, quat: Memory, env: int, item: int, quat_axis: int) -> Pose:
+    """The quaternion starts at `quat_axis`, which is 3 where one tensor holds both."""
+    position = load_vec3(pos, place_of(pos, env, item, 0), pos.axis_stride)
+    return pose_of(position, quat, place_of(quat, env, item, quat_axis), quat.axis_stride)
 
 
 @wp.func
@@ -93,46 +91,22 @@ def record_pose(records: Memory, record: int) -> Pose:
 
 
 @wp.func
-def place_geom(call: Call, scratch: Memory, env: int, index: int, slot: int) -> None:
-    """Write a moving geom's record in the world frame, and its box. With a bad pose its slot stays empty."""
-    row = word(call.moving, index)
-    source = part(call.geoms, row * layout.GEOM_WORDS, layout.GEOM_WORDS)
-    if row < 0:
-        if not present(call.variants):
-            return
-        source = part(call.variants, env * call.variants.env_stride + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
-    body = Pose(wp.identity(3, float), wp.vec3(), word(source, layout.GEOM_FIXED) != 0)
-    if word(source, layout.GEOM_FIXED) == 0 and word(source, layout.GEOM_BODY) < call.bodies:
-        body = load_pose(call.body_pos, call.body_quat, env, word(source, layout.GEOM_BODY), 0)
-    if not body.valid or word(source, layout.GEOM_HIDDEN) != 0:
-        return
-    local = record_pose(source, 0)
-    rotation = body.rotation * local.rotation
-    position = body.position + body.rotation * local.position
-    record = PLACED + index * layout.GEOM_WORDS
-    put_lanes(scratch, record, load_lanes(source, 0))
-    put_lanes(scratch, record + layout.LINE, load_lanes(source, layout.LINE))
-    put_vec3(scratch, record + layout.GEOM_POSITION, 1, position)
-    centre = position + rotation * load_vec3(source, layout.GEOM_CENTRE, 1)
-    half = load_vec3(source, layout.GEOM_HALF, 1)
+def world_bounds(pose: Pose, records: Memory, record: int) -> Bounds:
+    centre = pose.position + pose.rotation * load_vec3(records, record + layout.GEOM_CENTRE, 1)
+    half = load_vec3(records, record + layout.GEOM_HALF, 1)
     reach = wp.vec3()
     for axis in range(3):
-        put_vec3(scratch, record + layout.GEOM_ROTATION + 3 * axis, 1, rotation[axis])
-        reach[axis] = wp.dot(wp.abs(rotation[axis]), half)
-    padding = layout.PADDING * wp.max(wp.abs(centre) + reach)
-    put_vec3(scratch, slot + layout.NODE_CENTRE, layout.WIDTH, centre)
-    put_vec3(scratch, slot + layout.NODE_HALF, layout.WIDTH, reach + wp.vec3(padding))
-    put_word(scratch, slot + layout.NODE_LINKS, index << layout.TAG_BITS | layout.GEOM)
+        reach[axis] = wp.dot(wp.abs(pose.rotation[axis]), half)
+    return Bounds(centre - reach, centre + reach)
 
 
 @wp.func
-def place_moving_geoms(call: Call, scratch: Memory, env: int) -> None:
-    """Hang the moving geoms in a flat row of nodes, which is cheaper than a tree at a robot's size."""
-    for index in range(placed_nodes(call) * layout.WIDTH):
-        slot = placed_tree_start(call) + (index >> 3) * layout.NODE_WORDS + (index & 7)
-        put_vec3(scratch, slot + layout.NODE_CENTRE, layout.WIDTH, wp.vec3(0.0))
-        put_vec3(scratch, slot + layout.NODE_HALF, layout.WIDTH, wp.vec3(-layout.HUGE))
-        put_word(scratch, slot + layout.NODE_LINKS, layout.EMPTY)
-        put_word(scratch, slot + layout.NODE_ORDER, layout.IN_SLOT_ORDER)
-        if index < call.moving.size:
-            place_geom(call, scratch, env, index, slot)
+def put_box(nodes: Memory, slot: int, bounds: Bounds) -> Bounds:
+    """Into a slot of a node, with padding. Returns what it wrote."""
+    padding = layout.PADDING * wp.max(wp.max(wp.abs(bounds.low), wp.abs(bounds.high)))
+    empty = bounds.low[0] > bounds.high[0]
+    centre = wp.where(empty, wp.vec3(), 0.5 * (bounds.low + bounds.high))
+    half = wp.where(empty, wp.vec3(-layout.HUGE), 0.5 * (bounds.high - bounds.low) + wp.vec3(padding))
+    put_vec3(nodes, slot + layout.NODE_CENTRE, layout.WIDTH, centre)
+    put_vec3(nodes, slot + layout.NODE_HALF, layout.WIDTH, half)
+    return Bounds(centre - half, centre + half)

@@ -90,6 +90,9 @@ def describe(call: Call, scratch: Memory, env: int, ray: int, out: int) -> None:
         record = part(call.geoms, row * layout.GEOM_WORDS, layout.GEOM_WORDS)
         if row < 0:
             record = part(scratch, room.PLACED + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+        elif row >= layout.MAX_GEOMS:
+            at = env * call.variants.env_stride + (row - layout.MAX_GEOMS) * layout.GEOM_WORDS
+            record = part(call.variants, at, layout.GEOM_WORDS)
         triangle = word(scratch, room.BEST_TRIANGLE + ray)
         origin = load_vec3(scratch, room.WORLD_RAY + ray, room.ROW)
         direction = load_vec3(scratch, room.WORLD_RAY + 3 * room.ROW + ray, room.ROW)

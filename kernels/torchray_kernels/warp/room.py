@@ -45,7 +45,8 @@ CURVE = _reserve(CELLS * CELLS)
 ROW = MAX_CHUNK + layout.LINE
 BEST_DISTANCE = _reserve(ROW)
 BEST_GEOM = _reserve(ROW)  # its id as a float, NO_GEOM while there is none
-BEST_RECORD = _reserve(ROW)  # as a float: a row of the geom table, or minus one minus the placed geom
+# As a float: a row of the table, MAX_GEOMS plus one of the variants, or minus one minus a placed geom.
+BEST_RECORD = _reserve(ROW)
 BEST_TRIANGLE = _reserve(ROW)  # the leaf's link, shifted, and the slot in the low three bits
 NO_GEOM = 2.0**30
 # What the outputs need of a ray, kept only when they do. A ray is six rows: its origin, then its direction.
@@ -60,7 +61,8 @@ FRAME, POINT_FRAME = _reserve(12), _reserve(12)
 # A bundle in the world, and a bundle's walk of a surface.
 PACKETS = _reserve(PACKET * PACKET_WORDS)
 BEAM_WORDS = 16 * PACKET
-WORLD_BEAMS, LOCAL_BEAMS = _reserve(BEAM_WORDS), _reserve(BEAM_WORDS)
+# The bundle's beam holds all of its packets, and is the same in each lane.
+WORLD_BEAMS, LOCAL_BEAMS, BUNDLE_BEAM = (_reserve(BEAM_WORDS) for _ in range(3))
 SURFACE_STACK = _reserve(2 * STACK)
 PLANES = _reserve(7 * layout.WIDTH)
 CORNERS = _reserve(9 * layout.WIDTH * PACKET)
@@ -75,20 +77,35 @@ NOTE_WORDS = 4 * layout.WIDTH
 NOTES = _reserve((QUEUE_RAYS + BUNDLE) * NOTE_WORDS)
 STACK_STRIDE = 2 * STACK + layout.LINE
 STACKS = _reserve((QUEUE_RAYS + BUNDLE) * STACK_STRIDE)
-GEOM_STACK = _reserve(2 * STACK)
-# The rest grows with the moving geoms: their records, then their nodes.
+GROUP_COUNT = _reserve(1)
+# The rest grows with the moving geoms: their records, their boxes as nodes, their groups, and the stack over geoms.
 PLACED = _size
+# Sixteen groups have a line for each coordinate of their boxes, and one for their first geoms, negated until placed.
+GROUP_LOW, GROUP_HIGH, GROUP_FIRST, GROUP_WORDS = (PACKET * line for line in (0, 3, 6, 7))
+_NODES_AT = PACKET * layout.GEOM_WORDS
+_GROUPS_AT = _NODES_AT + 2 * layout.NODE_WORDS
+_STACK_AT = _GROUPS_AT + GROUP_WORDS
 
 
 def scratch_words(moving_geoms: int) -> int:
-    return PLACED + -(-moving_geoms // layout.WIDTH) * (layout.WIDTH * layout.GEOM_WORDS + layout.NODE_WORDS)
+    return PLACED + -(-moving_geoms // PACKET) * (_STACK_AT + 2 * PACKET) + 2 * STACK
 
 
 @wp.func
-def placed_nodes(call: Call) -> int:
-    return (call.moving.size + layout.WIDTH - 1) >> 3
+def blocks_of(call: Call) -> int:
+    return (call.moving.size // layout.MOVING_WORDS + PACKET - 1) >> 4
 
 
 @wp.func
-def placed_tree_start(call: Call) -> int:
-    return PLACED + placed_nodes(call) * layout.WIDTH * layout.GEOM_WORDS
+def placed_nodes_start(call: Call) -> int:
+    return PLACED + blocks_of(call) * _NODES_AT
+
+
+@wp.func
+def groups_start(call: Call) -> int:
+    return PLACED + blocks_of(call) * _GROUPS_AT
+
+
+@wp.func
+def geom_stack(call: Call) -> int:
+    return PLACED + blocks_of(call) * _STACK_AT

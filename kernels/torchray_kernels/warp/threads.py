@@ -5,6 +5,7 @@ Those threads spin for a while after every torch op, so a second pool would comp
 
 import ctypes
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -62,3 +63,35 @@ class ThreadedKernel:
         launch = (ctypes.c_void_p * 3)(self._entry, ctypes.addressof(self._launch.bounds), ctypes.addressof(argument))
         if self._parallel_for(0, threads, 1, self._callback, launch):
             raise RuntimeError("torch could not start its threads")
+
+
+_kernels: dict[Any, ThreadedKernel] = {}
+_compiling = threading.Lock()
+
+
+def compiled(kernel: Any, struct: Any) -> ThreadedKernel:
+    if kernel in _kernels:
+        return _kernels[kernel]
+    with _compiling:
+        if kernel not in _kernels:
+            users = wp.config.log_level, wp.config.enable_tiles_in_stack_memory
+            # Tiles on the stack are found through one global pointer, which concurrent launches would race on.
+            wp.config.log_level, wp.config.enable_tiles_in_stack_memory = max(users[0], wp.LOG_WARNING), False
+            try:
+                _start_warp()
+                _kernels[kernel] = ThreadedKernel(kernel, struct)
+            finally:
+                wp.config.log_level, wp.config.enable_tiles_in_stack_memory = users
+    return _kernels[kernel]
+
+
+def _start_warp() -> None:
+    """Warp's C code warns on stderr when there is no GPU, which these kernels do not need. Failures still raise."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 2)
+        wp.init()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -2,10 +2,10 @@
 
 import importlib
 from functools import cache
+from typing import Any
 
 from torchray import checks
 from torchray.errors import UnsupportedError
-from torchray_kernels.query import Kernel
 
 KERNELS = ("auto", "warp", "triton", "reference")
 KERNEL_DEVICES = {"warp": ("cpu",), "triton": ("cpu", "cuda"), "reference": ("cpu", "cuda")}
@@ -16,7 +16,8 @@ def kernel_for(name: str, device: str) -> str:
 
 
 @cache
-def load_kernel(name: str, device: str) -> Kernel:
+def load_kernel(name: str, device: str) -> Any:
+    """The module that has its `trace`, `refit_geoms` and `refit_surface`."""
     name = kernel_for(checks.choice("kernel", name, KERNELS), device)
     if device not in KERNEL_DEVICES[name]:
         raise UnsupportedError(f"the {name} kernel does not run on {device}; torchray casts on cpu and cuda")
@@ -29,5 +30,4 @@ def load_kernel(name: str, device: str) -> Kernel:
         raise UnsupportedError(
             "the triton kernel runs on the cpu only if TRITON_INTERPRET=1 is set before Python starts"
         )
-    kernel: Kernel = module.trace
-    return kernel
+    return module

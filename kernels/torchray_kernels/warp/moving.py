@@ -1,0 +1,145 @@
+"""The geoms that move. Each body is first only a box around its origin, and is placed once a bundle comes near it."""
+
+import warp as wp
+
+from torchray_kernels import layout
+from torchray_kernels.warp import room
+from torchray_kernels.warp.beams import beams_at, touches
+from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.lanes import PACKET, first
+from torchray_kernels.warp.memory import (
+    Memory,
+    load_lanes,
+    load_vec3,
+    part,
+    place_of,
+    put_lanes,
+    put_vec3,
+    put_word,
+    real,
+    word,
+)
+from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
+from torchray_kernels.warp.poses import Pose, load_pose, put_box, record_pose, world_bounds
+from torchray_kernels.warp.rays import Triple, load_fields, shift, triple_of
+from torchray_kernels.warp.room import groups_start, placed_nodes_start
+
+
+@wp.func
+def source_of(call: Call, env: int, index: int) -> Memory:
+    row = word(call.moving, index * layout.MOVING_WORDS + layout.MOVING_SOURCE)
+    if row < 0:
+        return part(call.variants, env * call.variants.env_stride + ~row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+    return part(call.geoms, row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+
+
+@wp.func
+def bound_groups(call: Call, scratch: Memory, env: int) -> None:
+    groups = int(0)
+    index = int(0)
+    while index < call.moving.size // layout.MOVING_WORDS:
+        entry = index * layout.MOVING_WORDS
+        body = word(call.moving, entry + layout.MOVING_BODY)
+        radius = float(real(call.moving, entry + layout.MOVING_RADIUS))
+        if word(call.moving, entry + layout.MOVING_SOURCE) < 0:
+            radius = real(source_of(call, env, index), layout.GEOM_RADIUS)
+        if body < 0:
+            centre = load_vec3(source_of(call, env, index), layout.GEOM_POSITION, 1)
+        else:
+            centre = load_vec3(call.body_pos, place_of(call.body_pos, env, body, 0), call.body_pos.axis_stride)
+        size = wp.abs(centre[0]) + wp.abs(centre[1]) + wp.abs(centre[2])
+        reach = wp.vec3(radius + 4.0 * layout.PADDING * (radius + size))
+        at = groups_start(call) + (groups >> 4) * room.GROUP_WORDS + (groups & 15)
+        put_vec3(scratch, at + room.GROUP_LOW, PACKET, centre - reach)
+        put_vec3(scratch, at + room.GROUP_HIGH, PACKET, centre + reach)
+        put_word(scratch, at + room.GROUP_FIRST, ~index)
+        groups += 1
+        index = word(call.moving, entry + layout.MOVING_END)
+    put_word(scratch, room.GROUP_COUNT, groups)
+
+
+@wp.func
+def slot_of(index: int) -> int:
+    return (index >> 3) * layout.NODE_WORDS + (index & 7)
+
+
+@wp.func
+def place_group(call: Call, scratch: Memory, env: int, start: int, group: int) -> None:
+    """Write its geoms' records in the world frame and their boxes, and draw its own box in around those."""
+    carrier = word(call.moving, start * layout.MOVING_WORDS + layout.MOVING_BODY)
+    body = Pose(wp.identity(3, float), wp.vec3(), True)
+    if carrier >= 0:
+        body = load_pose(call.body_pos, call.body_quat, env, carrier, 0)
+    low = wp.vec3(layout.HUGE)
+    high = wp.vec3(-layout.HUGE)
+    index = int(start)
+    while index < word(call.moving, start * layout.MOVING_WORDS + layout.MOVING_END):
+        source = source_of(call, env, index)
+        slot = placed_nodes_start(call) + slot_of(index)
+        put_word(scratch, slot + layout.NODE_LINKS, layout.EMPTY)
+        if body.valid and word(source, layout.GEOM_HIDDEN) == 0:
+            local = record_pose(source, 0)
+            pose = Pose(body.rotation * local.rotation, body.position + body.rotation * local.position, True)
+            record = room.PLACED + index * layout.GEOM_WORDS
+            put_lanes(scratch, record, load_lanes(source, 0))
+            put_lanes(scratch, record + layout.LINE, load_lanes(source, layout.LINE))
+            for axis in range(3):
+                put_vec3(scratch, record + layout.GEOM_ROTATION + 3 * axis, 1, pose.rotation[axis])
+            put_vec3(scratch, record + layout.GEOM_POSITION, 1, pose.position)
+            padded = put_box(scratch, slot, world_bounds(pose, source, 0))
+            put_word(scratch, slot + layout.NODE_LINKS, index << layout.TAG_BITS | layout.GEOM)
+            low = wp.min(low, padded.low)
+            high = wp.max(high, padded.high)
+        index += 1
+    put_vec3(scratch, group + room.GROUP_LOW, PACKET, low)
+    put_vec3(scratch, group + room.GROUP_HIGH, PACKET, high)
+    put_word(scratch, group + room.GROUP_FIRST, start)
+
+
+@wp.func
+def list_near_groups(call: Call, scratch: Memory, env: int, near: int) -> int:
+    """Place the groups that the bundle's one beam touches, and list their geoms from `near` on. Returns the end."""
+    beam = beams_at(scratch, room.BUNDLE_BEAM)
+    end = int(near)
+    left = int(word(scratch, room.GROUP_COUNT))
+    block = int(groups_start(call))
+    while left > 0:
+        mask = touches(
+            beam, load_fields(scratch, block + room.GROUP_LOW), load_fields(scratch, block + room.GROUP_HIGH)
+        )
+        mask &= (1 << wp.min(left, PACKET)) - 1
+        while mask != 0:
+            group = block + first(mask)
+            if word(scratch, group + room.GROUP_FIRST) < 0:
+                place_group(call, scratch, env, ~word(scratch, group + room.GROUP_FIRST), group)
+            index = int(word(scratch, group + room.GROUP_FIRST))
+            last = word(call.moving, index * layout.MOVING_WORDS + layout.MOVING_END)
+            while index < last:
+                put_word(scratch, end, slot_of(index))
+                end += 2
+                index += 1
+            mask &= mask - 1
+        left -= PACKET
+        block += room.GROUP_WORDS
+    return end
+
+
+@wp.func
+def push_moving(call: Call, scratch: Memory, env: int, packets: int, stack: int) -> int:
+    """As `push_touched`, for all moving geoms."""
+    end = list_near_groups(call, scratch, env, stack)
+    beams = beams_at(scratch, room.WORLD_BEAMS)
+    top = int(stack)
+    at = int(stack)
+    while at < end:
+        slot = word(scratch, at)
+        box = placed_nodes_start(call) + slot
+        centre = triple_of(scratch, box + layout.NODE_CENTRE, layout.WIDTH)
+        half = triple_of(scratch, box + layout.NODE_HALF, layout.WIDTH)
+        low = Triple(centre.x - half.x, centre.y - half.y, centre.z - half.z)
+        touching = packets & touches(beams, low, shift(centre, half))
+        put_word(scratch, top, slot)
+        put_word(scratch, top + 1, touching)
+        top += 2 & (-touching >> 31)
+        at += 2
+    return top
