@@ -15,6 +15,8 @@ from torchray.commands.cli import main
 from torchray.contract import CAPABILITIES, Capabilities, Capability, Support
 
 SDF = '<geom name="blob" type="sdf" mesh="m"/>', '<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset>'
+CLOTH = """<flexcomp name="cloth" type="grid" dim="2" count="2 2 1" spacing="1 1 1" pos="0 0 1">
+  <edge equality="true"/></flexcomp>"""
 
 
 def world(**options):
@@ -36,6 +38,21 @@ def with_new_heights(kernel, scene):
 def with_new_sizes(kernel, scene):
     scene.set_geom(3, size=[(1, 1, 2), (1, 1, 3)])
     return probe(kernel, scene, (0, 0, 1))
+
+
+def with_own_heights(kernel, scene):
+    scene.set_heights(2, np.full((2, 2), 3), rows=[1])
+    return probe(kernel, scene, DOWN)
+
+
+def with_own_vertices(kernel, scene):
+    scene.set_vertices(1, np.stack([2 * CUBE_VERTICES, CUBE_VERTICES]))
+    return probe(kernel, scene, (0, 1, 0))
+
+
+def with_a_cloth(kernel, scene):
+    cloth = scene_of(CLOTH).with_variables(num_envs=2, vertices="cloth")
+    return cast(kernel, cloth, (0.1, 0, 3), DOWN, posed(np.zeros((2, 4, 3))))["distance"]
 
 
 def in_one_row(kernel, scene):
@@ -68,12 +85,15 @@ EXERCISES = {
     "same_process_zero_copy": (frames_lie_in_their_slot, 2),
     "cuda_ipc": (lambda k, s: relay_heights(k.device), [1, 2, 3, 4, 5]),
     "per_env_geometry_size": (with_new_sizes, [5, 4]),
+    "per_env_hfield": (with_own_heights, [5, 3]),
+    "deformable_mesh": (with_own_vertices, [2, 3]),
+    "flex": (with_a_cloth, 2),
 }
 
 
 @pytest.mark.parametrize("name", CAPABILITIES)
 def test_what_is_exact_works(device, name):
-    scene = world().with_variables(num_envs=2, geoms=[3], heights=[2])
+    scene = world().with_variables(num_envs=2, geoms=[3], heights=[2], vertices=[1])
     report = torchray.capabilities(scene, device=device)
     if (name, device) == ("raycast.cuda_ipc", "cpu"):
         with pytest.raises(UnsupportedError, match="cuda_ipc is unsupported: it needs a CUDA device"):
@@ -95,6 +115,9 @@ def on_a_proxy(*outputs):
         ("geom_id", lambda: world(proxy=True), lambda s: on_a_proxy("geom_id")),
         ("body_id", lambda: world(proxy=True), lambda s: on_a_proxy("body_id")),
         ("dynamic_hfield", world, lambda s: s.set_heights(2, np.eye(2))),
+        ("per_env_hfield", world, lambda s: s.set_heights(2, np.eye(2), rows=[0])),
+        ("deformable_mesh", world, lambda s: s.set_vertices(1, CUBE_VERTICES)),
+        ("flex", lambda: scene_of(CLOTH), lambda s: torchray.RayCast(s, max_distance=1)),
         ("per_env_geometry_size", world, lambda s: s.set_geom(0, size=(1, 1, 1))),
     ],
 )
@@ -137,7 +160,7 @@ import sys
 sys.modules.update(dict.fromkeys(["warp", "triton", "mujoco"]))
 from torchray.contract import Capabilities, Caster, Frame
 print(len(Capabilities({}, backend="none", device="cpu")))"""
-    assert python("-c", script).stdout == "15\n"
+    assert python("-c", script).stdout == f"{len(CAPABILITIES)}\n"
 
 
 def test_the_doctor_passes_a_sound_kernel_and_fails_a_wrong_one(capsys, monkeypatch):

@@ -11,7 +11,7 @@ from torchray.ops import OUTPUTS
 from torchray_kernels import layout
 
 MODEL = menagerie()
-SCENE = Scene.from_mujoco(MODEL).with_variables(num_envs=1, geoms=["held5", "tip"])
+SCENE = Scene.from_mujoco(MODEL).with_variables(num_envs=1, geoms=["held5", "tip", "hills"])
 NAMES = ("geoms", "surfaces", "static_tree", "moving", "variants")
 
 
@@ -62,9 +62,14 @@ def chain(query):
         (lambda query: query.update(surfaces=query["surfaces"][:-1]), "surfaces has a link past its end"),
         (lambda query: query.update(static_tree=query["static_tree"][:1]), "static_tree has a link past its end"),
         (lambda query: query.update(geoms=query["geoms"][:3]), "not in the table"),
-        (lambda query: query["moving"].fill_(-3), "a variant that is not given"),
+        (lambda query: query["moving"][:, layout.MOVING_SOURCE].fill_(-9), "a variant that is not given"),
+        (lambda query: query["moving"][:, layout.MOVING_END].fill_(0), "ends out of order"),
+        (
+            lambda query: query["variants"].view(-1)[layout.NODE_LINKS].fill_(99 << 2 | layout.GEOM),
+            "variants has a link past",
+        ),
         (lambda query: query.update(variants=None), "a variant that is not given"),
-        (lambda query: query["variants"][..., layout.GEOM_ROOT].fill_(2**20 + 1), "link past its end"),
+        (lambda query: query["variants"][:, 2:, layout.GEOM_ROOT].fill_(2**20 + 1), "link past its end"),
         (lambda query: query["geoms"][:, layout.GEOM_BODY].fill_(-1), "negative"),
         (lambda query: query["geoms"][:, layout.GEOM_POSITION].fill_(-1), "out of range"),
         (lambda query: query.update({key: query[key][:, :2] for key in ("body_pos", "body_quat")}), "5 bodies"),

@@ -232,7 +232,7 @@ def test_pickles_keep_selections_shared_and_refuse_a_newer_format(monkeypatch):
 
 def move_the_wall(scene, pipe):
     pipe.recv()
-    pipe.send(scene.variables.pos[0, 0, 0].item())
+    pipe.send(scene.variables.stored()["pos"][0, 0, 0].item())
     scene.set_geom("wall", pos=(7, 0, 0))
 
 

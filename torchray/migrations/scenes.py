@@ -53,9 +53,9 @@ def _open_description(description: Description, state: dict[str, Any]) -> None:
 
 def _upgrade_variables(state: dict[str, Any]) -> dict[str, Any]:
     encoding = state["encoding"]
-    old = {
-        name: torch.zeros_like(x, device="cpu").numpy() if isinstance(x, torch.Tensor) else x
-        for name, x in state.items()
+    tensors = {name: x for name, x in state.items() if isinstance(x, torch.Tensor)}
+    old = state | {
+        name: (torch.zeros_like(x, device="cpu") if x.is_meta else x).numpy(force=True) for name, x in tensors.items()
     }
     old |= {name: np.array(state[name], np.int64) for name in ("geoms", "fields")}
     surfaces = np.array([encoding.surface_index.get(surface, 0) for surface in encoding.description.surface], np.int64)

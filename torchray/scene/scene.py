@@ -165,6 +165,13 @@ class Scene:
         )
         return Scene(self.encoding, self.selection, variables)
 
+    def followed(self, num_envs: int) -> "Scene":
+        """For a backend: a scene whose variables it widens and writes, as it finds its simulator's world to differ."""
+        scene = self.with_variables(num_envs=num_envs)
+        assert scene.variables is not None
+        scene.variables.followed = True
+        return scene
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def set_geom(
         self,

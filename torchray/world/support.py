@@ -77,5 +77,7 @@ def _of_scene(scene: Scene) -> dict[str, tuple[Support, str]]:
     for geom in scene.selection.nonzero()[0].tolist():
         if description.kind[geom] not in KINDS and (variables is None or geom not in variables.deformed):
             entries["native_geometry"] = UNSUPPORTED, description.refusal(geom)
+            if description.kind[geom] == "flex":
+                entries["flex"] = entries["native_geometry"]
             break
     return entries
