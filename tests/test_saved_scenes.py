@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import torchray
 from tests.conftest import Kernel
@@ -168,8 +167,8 @@ def test_archives_are_never_unpickled_inflated_or_believed(tmp_path, read):
         ("size", lambda size: -size, "geom 'lid' .* not negative"),
         ("quat", lambda quat: quat[:, :3], r"quat must be float64 \[5, 4\]"),
         ("variables/geoms", lambda ids: ids + 1, "from 0 to 4"),
-        ("variables/pos", lambda pos: pos[:, :1], r"pos must be torch.float32 \[2, 3, 3\]"),
-        ("variables/replaced", lambda ids: ids + 1, "fit no variable height field"),
+        ("variables/pos", lambda pos: pos[:, :1], r"pos must be float32 \[2, 2, 3\]"),
+        ("variables/replaced", lambda ids: ids + 1, "new heights or vertices, and is not declared to"),
     ],
 )
 def test_inconsistent_files_name_the_cause(tmp_path, name, change, message):
@@ -198,11 +197,14 @@ def spoiled_json(value, rng):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_spoiled_file_is_refused_or_can_be_cast(tmp_path):
-    rng, whole, file, outcomes = np.random.default_rng(0), arrays_of(FORMAT_1), tmp_path / "s.npz", []
+@pytest.mark.parametrize("first_format", [True, False])
+def test_a_spoiled_file_is_refused_or_can_be_cast(tmp_path, first_format):
+    rng, file, outcomes = np.random.default_rng(0), tmp_path / "s.npz", []
+    small_scene().save(file)
+    whole = arrays_of(FORMAT_1 if first_format else file)
     header = json.loads(whole["header"].tobytes())
     for trial in range(400):
-        name = "header" if trial % 3 == 0 else rng.choice(list(whole))
+        name = "header" if trial % 3 == 0 else rng.choice([name for name in whole if whole[name].size])
         text = np.frombuffer(json.dumps(spoiled_json(header, rng)).encode(), np.uint8)
         with np.errstate(all="ignore"):
             np.savez(file, **whole | {name: text if trial % 3 == 0 else spoiled_array(whole[name], rng)})
@@ -222,8 +224,8 @@ def test_a_spoiled_file_is_refused_or_can_be_cast(tmp_path):
         (lambda scene: scene.surface[2]._heights.fill(np.nan), "heights must be finite"),
         (lambda scene: scene.description.body.fill(2), "body must be from 0 to 1"),
         (lambda scene: setattr(scene, "selection", np.ones(2, bool)), r"selected must be bool_? \[5\]"),
-        (lambda scene: setattr(scene.variables, "quat", torch.ones(2, 1, 4)), "quat must be"),
-        (lambda scene: setattr(scene.variables, "ids", (3, 4, 9)), "not those of their geoms"),
+        (lambda scene: setattr(scene.variables, "fields", (3,)), "only a height field has heights"),
+        (lambda scene: setattr(scene.variables, "deformed", (9,)), "must be from 0 to 4"),
     ],
 )
 def test_an_inconsistent_pickle_is_refused(spoil, message):

@@ -301,7 +301,7 @@ def test_unusable_values_that_no_one_could_check_hide_their_geom_in_their_row(ke
     variables.follow([0], {"size": bad * torch.ones(3)})
     variables.follow([1], {"quat": bad * floats([1, 0, 0, 0])})
     variables.follow([2], {"pos": bad * floats([5, 18, 0])})
-    variables.set_shape(3, None, bad * floats(CUBE_VERTICES), checked=False)
+    variables.set_shape(3, None, bad * floats(CUBE_VERTICES), by_user=False)
     origins = [[(0, 9 * i, 0) for i in range(4)]] * ENVS
     close(cast(kernel, scene, origins, X, posed(np.zeros((ENVS, 0, 3))))["distance"], [[4], [100], [4]])
 

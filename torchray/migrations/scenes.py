@@ -9,7 +9,7 @@ from torchray.checks import Array
 from torchray.scene.consistency import check_ids, check_table
 from torchray.scene.description import Description
 from torchray.scene.storage import joined, split
-from torchray.scene.variables import Variables
+from torchray.scene.variables import STORED, Variables
 
 
 def _projection(stored: Any) -> Any:
@@ -21,7 +21,11 @@ def _variables(old: dict[str, Any], surfaces: Array, meshes: int, heights: dict[
     """Geoms that only showed a variable field had values too, after the others. Only a mesh could be chosen."""
     geoms = check_table("variables/geoms", old["geoms"], ("n",), np.int64)
     check_ids("variable geoms", geoms, len(surfaces))
-    values = {name: old[name][:, : len(geoms)] for name in ("size", "pos", "quat", "visible", "mesh")}
+    values = {
+        name: check_table(f"variables/{name}", old[name], ("envs", "geoms", *tail), dtype)[:, : len(geoms)]
+        for stored, (dtype, tail) in STORED.items()
+        for name in [stored.replace("surface", "mesh")]
+    }
     values["surface"] = np.where(surfaces[geoms] >= meshes, surfaces[geoms], values.pop("mesh"))
     declared = {"geoms": geoms, "fields": old["fields"], "deformed": geoms[:0], "selected": old["selected"]}
     return values | declared | {f"shape/{geom}": grid[None] for geom, grid in heights.items()}
@@ -41,7 +45,8 @@ def upgrade_file(header: dict[str, Any], arrays: dict[str, Array]) -> None:
     own = max(len(grids) - len(replaced), 0)
     arrays |= joined("heights", grids[:own], np.float32) | {"extents": arrays["extents"][:own]}
     heights = dict(zip(replaced, grids[own:], strict=True))
-    new = _variables(old, arrays["surface"] - 1, len(arrays["faces/shapes"]), heights)
+    surfaces = check_table("surface", arrays["surface"], ("n",), np.int64) - 1
+    new = _variables(old, surfaces, len(arrays["faces/shapes"]), heights)
     arrays |= {f"variables/{name}": values for name, values in new.items()}
 
 
@@ -60,7 +65,11 @@ def _upgrade_variables(state: dict[str, Any]) -> dict[str, Any]:
     old |= {name: np.array(state[name], np.int64) for name in ("geoms", "fields")}
     surfaces = np.array([encoding.surface_index.get(surface, 0) for surface in encoding.description.surface], np.int64)
     heights = {geom: field.heights.numpy() for geom, field in state["heights"].items()}
-    return state | {"arrays": _variables(old, surfaces, len(encoding.description.meshes), heights), "frames": {}}
+    return state | {
+        "arrays": _variables(old, surfaces, len(encoding.description.meshes), heights),
+        "kept": {},
+        "followed": False,
+    }
 
 
 def install() -> None:

@@ -210,10 +210,6 @@ class Scene:
     def _declared(self, wanted: Names, role: str, names: tuple[str, ...]) -> tuple[Variables, tuple[int, ...]]:
         """The geoms, which can take these values. Checking thousands takes longer than writing a row of them."""
         variables, key = self.variables, (role, names, *((type(item), item) for item in listed(wanted)))
-        if variables is not None and variables.followed and names != ("visible",):
-            raise UnsupportedError(
-                "this scene follows its simulator, which would undo the change; make it in the simulator's model"
-            )
         if variables is not None and all(isinstance(item, Hashable) for _, item in key[2:]) and key in variables.lists:
             return variables, variables.lists[key]
         scene, geoms = self.description, tuple(in_order("geom", wanted, self.geom_names))

@@ -97,10 +97,17 @@ class Variables(DeviceModule):
         geoms = dict.fromkeys([*(geom for geom in declared[0] if scene.kind[geom] in KINDS), *showing, *declared[2]])
         deformed = {geom: shape_of[geom] for geom in declared[2]}
         new = Variants(self.encoding, self.num_envs, list(geoms), shapes, deformed, self.device)
+        new.train(self.training)
         if old is not None:
-            kept = [geom for geom in old.layout.geoms.tolist() if (geom in deformed) == (geom in self.deformed)]
-            to, source = (torch.from_numpy(part.slot_of[kept]).to(self.device) for part in (new, old))
+            to, source = (
+                torch.from_numpy(part.slot_of[np.unique(old.layout.geoms)]).to(self.device) for part in (new, old)
+            )
             new.values[:, to] = old.values[:, source]
+            if old.simulated is not None:
+                new.start_following()
+                new.simulated[:, to] = old.simulated[:, source]
+        for geom, shape in deformed.items():
+            new.values[:, new.slot_of[geom], layout.VALUE_SURFACE] = shape.index
         for shape in shapes:
             new.reshape(shape, torch.ones(len(shape.values), dtype=torch.bool, device=self.device), self.kernel)
         new.refit(new.every_slot, self._every_row(), self.kernel)
@@ -154,8 +161,8 @@ class Variables(DeviceModule):
                 store[chosen[:, None], slots] = value
         encoded.refit(words, mask, self.kernel)
 
-    def set_shape(self, geom: int, rows: Rows, numbers: Any, *, checked: bool = True) -> None:
-        """Heights or vertices. Unless they are `checked`, as only the CPU's can be, unusable ones hide the geom."""
+    def set_shape(self, geom: int, rows: Rows, numbers: Any, *, by_user: bool = True) -> None:
+        """Heights or vertices. A user's are checked on the CPU, and shown; other unusable ones hide the geom."""
         shape, name = self.shape_of[geom], "vertices" if geom in self.deformed else "heights"
         chosen, mask = self._chosen(rows)
         given = given_values.tensor(name, numbers, torch.float32).to(self.device)
@@ -163,7 +170,7 @@ class Variables(DeviceModule):
         if mask.is_cpu and chosen.dtype == torch.bool and rows is not None:
             chosen, fitted = mask.nonzero()[:, 0], fitted[mask]
         alike = rows is None and given.numel() == np.prod(shape.size)
-        if checked and mask.is_cpu:
+        if by_user and mask.is_cpu:
             given_values.check_lengths(name, given if rows is None else fitted)
         if len(shape.values) < self.num_envs and not alike:
             self._spread(geom)
@@ -172,9 +179,9 @@ class Variables(DeviceModule):
             chosen, fitted = chosen[:1], fitted[:1]
         shape.write(chosen, fitted)
         self.encoded.reshape(shape, mask[: len(shape.values)], self.kernel)
-        if name == "heights" and geom in self.geoms:
+        if name == "heights" and geom in self.geoms and by_user:
             choice = self.encoded.values[:, self.encoded.slot_of[geom], layout.VALUE_SURFACE]
-            choice.masked_fill_(mask & (not self.followed), shape.index)
+            choice.masked_fill_(mask, shape.index)
         self.encoded.refit(self.encoded.showing[shape.index], mask, self.kernel)
 
     def _spread(self, geom: int) -> None:
@@ -190,7 +197,7 @@ class Variables(DeviceModule):
             raise
 
     def follow(self, geoms: Sequence[int], values: Mapping[str, Tensor], *, in_world: bool = False) -> None:
-        """Take a simulator's values [envs or 1, geoms, ...], and refit the rows in which they are new.
+        """Take a simulator's values [envs or 1, geoms, ...], and write those that it has changed.
 
         They are "size", "pos", "quat", "shown", and "surface": an index into the meshes followed by the fields.
         With `in_world`, poses are given together, and those of static geoms are in the world.
@@ -211,13 +218,20 @@ class Variables(DeviceModule):
                 "pos": rotations.rotate(back, given["pos"] - pos),
                 "quat": rotations.multiply(back, given["quat"]),
             }
-        old = encoded.values.index_select(1, slots)
-        new = old.clone()
+        if encoded.simulated is None:
+            encoded.start_following()
+        last, new = encoded.simulated.index_select(1, slots), {}
+        rows = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
         for name, value in given.items():
-            new[..., COLUMNS[name]] = value if value.dim() == 3 else value[..., None]
-        rows = (new.view(torch.int32) != old.view(torch.int32)).flatten(1).any(1)
-        if not rows.is_cpu or rows.any():
-            encoded.values.index_copy_(1, slots, new)
+            value = value if value.dim() == 3 else value[..., None]
+            differs = value.view(torch.int32) != last[..., COLUMNS[name]].view(torch.int32)
+            if not rows.is_cpu or differs.any():
+                new[name], rows = (value, differs.any(2, keepdim=True)), rows | differs.flatten(1).any(1)
+        for name, (value, differs) in new.items():
+            store = encoded.values[..., COLUMNS[name]]
+            store[:, slots] = torch.where(differs, value, store[:, slots])
+            encoded.simulated[..., COLUMNS[name]][:, slots] = value
+        if new:
             encoded.refit(words, rows, self.kernel)
 
     def _anchors(self, geoms: tuple[int, ...]) -> Tensor | None:
@@ -272,21 +286,30 @@ class Variables(DeviceModule):
                 if geom not in self.shape_of:
                     raise TorchrayError(f"geom {geom} has new heights or vertices, and is not declared to")
                 table = check_table(f"variables/{key}", numbers, ("rows", *self.shape_of[geom].size), np.float32)
-                self.set_shape(geom, None, torch.tensor(table, device="cpu"), checked=False)
+                self.set_shape(geom, None, torch.tensor(table, device="cpu"), by_user=False)
         known = self.encoded.slot_of[declared[0]] >= 0
-        values = {name: torch.tensor(arrays[name][:, known], device="cpu") for name in STORED}
-        self.follow(declared[0][known].tolist(), values)
+        encoded, slots, words = self._slots(tuple(declared[0][known].tolist()))
+        for name in STORED:
+            values = torch.tensor(arrays[name][:, known], dtype=torch.float32, device=self.device)
+            encoded.values[..., COLUMNS[name]][:, slots] = values if values.dim() == 3 else values[..., None]
+        encoded.refit(words, self._every_row(), self.kernel)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variables":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         # As arrays, because torch.multiprocessing would share tensors with the process that it sends them to.
-        frames = {name: x.numpy(force=True) for name, x in self.frames.items() if not x.is_meta}
-        stored = {"arrays": self.stored(), "frames": frames}
-        return {"encoding": self.encoding, "num_envs": self.num_envs, "_anchor": self._anchor, **stored}
+        tensors = {} if self.device.type == "meta" else self.frames.copy()
+        if self.encoded is not None and self.encoded.simulated is not None and self.device.type != "meta":
+            tensors |= {"/simulated": self.encoded.simulated, "/values": self.encoded.values}
+        plain = {name: vars(self)[name] for name in ("encoding", "num_envs", "followed", "training", "_anchor")}
+        return plain | {"arrays": self.stored(), "kept": {name: x.numpy(force=True) for name, x in tensors.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Variables.__init__(self, state["encoding"], state["arrays"]["selected"], state["num_envs"])
-        self.to(state["_anchor"].device).restore(state["arrays"])
-        self.frames = {name: self.own(torch.tensor(x, device="cpu")) for name, x in state["frames"].items()}
+        self.to(state["_anchor"].device).train(state["training"]).restore(state["arrays"])
+        self.followed = state["followed"]
+        self.frames = {name: self.own(torch.tensor(x, device="cpu")) for name, x in state["kept"].items()}
+        if self.encoded is not None and "/simulated" in self.frames:
+            self.encoded.values.copy_(self.frames.pop("/values"))
+            self.encoded.simulated = self.frames.pop("/simulated")

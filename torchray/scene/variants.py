@@ -41,6 +41,8 @@ class Variants(DeviceModule):
     Static geoms hang in a tree, which is refitted when they are written. Those that change at every step do not.
     """
 
+    simulated: Any  # a tensor, once it follows a simulator
+
     def __init__(
         self,
         encoding: Encoding,
@@ -73,8 +75,13 @@ class Variants(DeviceModule):
         self.values, self.words = (
             self.own(torch.from_numpy(row).to(device).expand(envs, -1, -1)) for row in (values, np.r_[tree, records])
         )
+        self.described, self.simulated = self.own(torch.from_numpy(values)), None
         self._lay_out_surfaces(shapes, deformed)
         self._vouch()
+
+    def start_following(self) -> None:
+        """The simulator's last values are kept apart, so that a user's write lasts until it changes that value."""
+        self.simulated = self.own(self.described.expand_as(self.values))
 
     def _described(self, ids: Array, deformed: Mapping[int, Shape]) -> tuple[Array, Array]:
         """The slots, and their values as the scene has them."""
