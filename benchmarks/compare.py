@@ -1,4 +1,4 @@
-"""torchray beside its peers on the six workloads: python -m benchmarks.compare --help"""
+"""torchray beside its peers on the workloads: python -m benchmarks.compare --help"""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The six benchmark workloads against mj_ray."""
+"""The benchmark workloads against mj_ray."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,9 @@ TOLERANCE = 1e-3
 @pytest.mark.parametrize("name", workloads.NAMES)
 @pytest.mark.parametrize("robot", ["built-in", "g1"])
 def test_workloads_agree_with_mujoco(device, name, robot, request):
-    envs, stride = {"height_scan": (215, 1), "parkour_depth": (53, 3), "hfield_depth": (53, 3)}.get(name, (35, 7))
+    envs, stride = {"height_scan": (215, 1), "crowd_depth": (18, 1), "crowd_lidar": (5, 1)}.get(
+        name, (53, 3) if "depth" in name else (35, 7)
+    )
     w = workloads.load(
         name, envs, seed=1 + workloads.NAMES.index(name), g1=request.getfixturevalue("g1") if robot == "g1" else None
     )
