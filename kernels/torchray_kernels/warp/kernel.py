@@ -8,8 +8,7 @@ from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.geoms import walk_geoms
 from torchray_kernels.warp.lanes import PACKET
 from torchray_kernels.warp.loading import Chunk, load_packet
-from torchray_kernels.warp.memory import Memory, flag, part, present, take_ticket
-from torchray_kernels.warp.moving import bound_groups
+from torchray_kernels.warp.memory import Memory, flag, part, present, put_word, take_ticket
 from torchray_kernels.warp.poses import place_frame, place_point_frame
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.sorting import is_unordered, sort_rays
@@ -73,6 +72,6 @@ def work(call: Call) -> None:
         if present(call.active) and not flag(call.active, env * call.active.env_stride):
             continue
         if env != placed:
-            bound_groups(call, scratch, env)
+            put_word(scratch, room.GROUP_COUNT, -1)
             placed = env
         cast_chunk(call, scratch, env, task // chunks % call.frames, task % chunks * call.chunk)

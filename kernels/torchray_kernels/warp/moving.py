@@ -6,14 +6,16 @@ from torchray_kernels import layout
 from torchray_kernels.warp import room
 from torchray_kernels.warp.beams import beams_at, touches
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import PACKET, first
+from torchray_kernels.warp.lanes import PACKET, first, lanes
 from torchray_kernels.warp.memory import (
     Memory,
     load_lanes,
     load_vec3,
     part,
     place_of,
+    prefetch,
     put_lanes,
+    put_real,
     put_vec3,
     put_word,
     real,
@@ -23,6 +25,11 @@ from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.poses import Pose, load_pose, put_box, record_pose, world_bounds
 from torchray_kernels.warp.rays import Triple, load_fields, shift, triple_of
 from torchray_kernels.warp.room import groups_start, placed_nodes_start
+
+# A centre, a reach, a shell and a first geom.
+WAITING_WORDS = 6
+# The top bits of the square of 128 m. Each shell is 9% nearer than the one before.
+FARTHEST_SHELL = (127 + 14) << 2
 
 
 @wp.func
@@ -34,8 +41,11 @@ def source_of(call: Call, env: int, index: int) -> Memory:
 
 
 @wp.func
-def bound_groups(call: Call, scratch: Memory, env: int) -> None:
-    groups = int(0)
+def bound_groups(call: Call, scratch: Memory, env: int, eye: wp.vec3) -> None:
+    """From far to near, roughly, so that what is hidden is met last. They wait where their records will lie."""
+    for line in range(room.SHELLS // PACKET):
+        put_lanes(scratch, room.SHELL_COUNTS + PACKET * line, lanes(0.0))
+    end = int(room.PLACED)
     index = int(0)
     while index < call.moving.size // layout.MOVING_WORDS:
         entry = index * layout.MOVING_WORDS
@@ -47,15 +57,37 @@ def bound_groups(call: Call, scratch: Memory, env: int) -> None:
             centre = load_vec3(source_of(call, env, index), layout.GEOM_POSITION, 1)
         else:
             centre = load_vec3(call.body_pos, place_of(call.body_pos, env, body, 0), call.body_pos.axis_stride)
+            # Bodies are placed in no order, which the processor could not foresee.
+            prefetch(call.body_quat, place_of(call.body_quat, env, body, 0), 1)
         size = wp.abs(centre[0]) + wp.abs(centre[1]) + wp.abs(centre[2])
-        reach = wp.vec3(radius + 4.0 * layout.PADDING * (radius + size))
-        at = groups_start(call) + (groups >> 4) * room.GROUP_WORDS + (groups & 15)
-        put_vec3(scratch, at + room.GROUP_LOW, PACKET, centre - reach)
-        put_vec3(scratch, at + room.GROUP_HIGH, PACKET, centre + reach)
-        put_word(scratch, at + room.GROUP_FIRST, ~index)
-        groups += 1
+        put_vec3(scratch, end, 1, centre)
+        put_real(scratch, end + 3, radius + 4.0 * layout.PADDING * (radius + size))
+        # The top bits of a float are its logarithm.
+        put_real(scratch, end + 4, wp.length_sq(centre - eye))
+        shell = room.SHELL_COUNTS + wp.clamp(FARTHEST_SHELL - (word(scratch, end + 4) >> 21), 0, room.SHELLS - 1)
+        put_word(scratch, shell, word(scratch, shell) + 1)
+        put_word(scratch, end + 4, shell)
+        put_word(scratch, end + 5, ~index)
+        end += WAITING_WORDS
         index = word(call.moving, entry + layout.MOVING_END)
+    groups = int(0)
+    at = int(room.SHELL_COUNTS)
+    while at < room.SHELL_COUNTS + room.SHELLS:
+        inside = word(scratch, at)
+        put_word(scratch, at, groups)
+        groups += inside
+        at += 1
     put_word(scratch, room.GROUP_COUNT, groups)
+    at = int(room.PLACED)
+    while at < end:
+        place = word(scratch, word(scratch, at + 4))
+        put_word(scratch, word(scratch, at + 4), place + 1)
+        group = groups_start(call) + (place >> 4) * room.GROUP_WORDS + (place & 15)
+        for axis in range(3):
+            put_real(scratch, group + room.GROUP_LOW + PACKET * axis, real(scratch, at + axis) - real(scratch, at + 3))
+            put_real(scratch, group + room.GROUP_HIGH + PACKET * axis, real(scratch, at + axis) + real(scratch, at + 3))
+        put_word(scratch, group + room.GROUP_FIRST, word(scratch, at + 5))
+        at += WAITING_WORDS
 
 
 @wp.func
@@ -127,6 +159,8 @@ def list_near_groups(call: Call, scratch: Memory, env: int, near: int) -> int:
 @wp.func
 def push_moving(call: Call, scratch: Memory, env: int, packets: int, stack: int) -> int:
     """As `push_touched`, for all moving geoms."""
+    if word(scratch, room.GROUP_COUNT) < 0:
+        bound_groups(call, scratch, env, load_vec3(scratch, room.PACKETS + room.ORIGIN, PACKET))
     end = list_near_groups(call, scratch, env, stack)
     beams = beams_at(scratch, room.WORLD_BEAMS)
     top = int(stack)

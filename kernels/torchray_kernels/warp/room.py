@@ -77,7 +77,9 @@ NOTE_WORDS = 4 * layout.WIDTH
 NOTES = _reserve((QUEUE_RAYS + BUNDLE) * NOTE_WORDS)
 STACK_STRIDE = 2 * STACK + layout.LINE
 STACKS = _reserve((QUEUE_RAYS + BUNDLE) * STACK_STRIDE)
-GROUP_COUNT = _reserve(1)
+# Moving bodies are sorted into shells around the sensor. Their count is negative until that is done.
+SHELLS = 64
+SHELL_COUNTS, GROUP_COUNT = _reserve(SHELLS), _reserve(1)
 # The rest grows with the moving geoms: their records, their boxes as nodes, their groups, and the stack over geoms.
 PLACED = _size
 # Sixteen groups have a line for each coordinate of their boxes, and one for their first geoms, negated until placed.
