@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 import torchray
 from torchray.ops import OUTPUTS
-from torchray_kernels.query import Hits, Poses, Rays
-from torchray_kernels.triton.launch import trace
+from torchray_kernels.query import GeomRefit, Hits, Poses, Rays, SurfaceRefit
+from torchray_kernels.triton.launch import refit_geoms, refit_surface, trace
 from torchray_kernels.triton.plan import DEFAULT, using
 
 
@@ -51,7 +51,16 @@ def launches():
     key, frame = torch.zeros(2, 1, 2, dtype=torch.int32), torch.zeros(2, 1, 7)
     randomised = camera._replace(key=key, point_frame=frame, gain=limits, offset=limits, active=timed.active)
 
-    def launched(rays, poses=poses, wanted=hits[:2], order="sorted"):
+    crowd = torchray.Scene.from_arrays(["sphere"] * 200, size=[1] * 200, body=[1] * 200).geometry()
+    own, words = (
+        poses._replace(variants=torch.zeros(2, 4, 32, dtype=torch.int32)),
+        torch.zeros(2, 32, dtype=torch.int32),
+    )
+    refits = []
+    refit_geoms(GeomRefit(own.variants, limits, words, words, words[0], words[0], timed.active, 2), refits.append)
+    refit_surface(SurfaceRefit(words, limits, words[0], words[0], timed.active, 2), refits.append)
+
+    def launched(rays, poses=poses, wanted=hits[:2], order="sorted", geometry=geometry):
         found = []
         with using(DEFAULT._replace(order=order)):
             trace(geometry, rays, poses, Hits(*wanted), found.append)
@@ -59,7 +68,13 @@ def launches():
 
     return dict(zip(("place", "keys", "order", "sensor"), launched(sensor._replace(gain=row)), strict=True)) | {
         "tiles": launched(sensor._replace(columns=8), order="auto")[1],
-        "place variants": launched(sensor, Poses(variants=torch.zeros(2, 1, 32, dtype=torch.int32)))[0],
+        "place variants": launched(sensor, own)[0],
+        "cull": launched(randomised, own, geometry=crowd)[1],
+        "place culled": launched(randomised, own, geometry=crowd)[2],
+        "refit geoms": refits[0],
+        "refit surface": refits[1],
+        "camera, variables": launched(camera, own)[-1],
+        "all, variables": launched(everything, own, wanted=hits)[-1],
         "scan": launched(scan, order="given")[-1],
         "jittered scan": launched(scan._replace(key=key), wanted=hits[:3], order="given")[-1],
         "timed sensor": launched(timed)[-1],

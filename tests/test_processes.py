@@ -67,12 +67,28 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
     assert " passed" in python("-m", "pytest", "-qx", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
 
 
-def test_triton_compiles_for_ampere_and_hopper_without_spills():
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {
+            "80": ["place variants", "scan"],
+            "90": ["place", "mounts", "tiles", "keys", "order", "sensor", "randomised camera", "all"],
+        },
+        pytest.param(
+            {"90": ["cull", "place culled", "refit geoms", "refit surface", "camera, variables", "all, variables"]},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_triton_compiles_for_ampere_and_hopper_without_spills(chosen):
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    registers = {"scan": 80, "sensor": 64, "randomised camera": 80, "all": 88}
-    chosen = {
-        "80": ["place variants", "scan"],
-        "90": ["place", "mounts", "tiles", "keys", "order", "sensor", "randomised camera", "all"],
+    registers = {
+        "scan": 80,
+        "sensor": 64,
+        "randomised camera": 80,
+        "all": 88,
+        "camera, variables": 80,
+        "all, variables": 88,
     }
     for capability, names in chosen.items():
         kernels = json.loads(python("-m", "tests.compile_triton", capability, "--only", *names).stdout)
