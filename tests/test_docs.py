@@ -1,7 +1,9 @@
 """Each page's Python blocks run, in order, as one program. `<!-- needs: a b -->` names its optional imports."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -14,7 +16,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for package in " ".join(re.findall(r"<!-- needs: (.*?) -->", PAGES[page])).split():
         pytest.importorskip(package, reason=f"{package} is not installed")
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
+    # The compiler imports the module of a stage that a page defines.
+    monkeypatch.setitem(sys.modules, "example", ModuleType("example"))
+    names = vars(sys.modules["example"])
     for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
         exec(compile(block, page, "exec"), names)
     assert "torchray" in names
