@@ -49,11 +49,15 @@ def tube(origin: Vector, direction: Vector, radius: tl.tensor) -> Span:
 
 
 @triton.jit
-def ball_on_axis(origin: Vector, direction: Vector, half: Vector, distance: tl.tensor) -> Span:
-    """The capsule's inscribed ball that is nearest to where the ray is at this distance."""
-    reach = half[2] - half[0]
-    centre = tl.minimum(tl.maximum(origin[2] + distance * direction[2], -reach), reach)
-    return ball((origin[0], origin[1], origin[2] - centre), direction, half[0])
+def capsule(origin: Vector, direction: Vector, half: Vector) -> Span:
+    """It is entered and left on the inscribed balls that are nearest to where its tube is."""
+    side, reach = tube(origin, direction, half[0]), half[2] - half[0]
+    first = tl.minimum(tl.maximum(origin[2] + side[0] * direction[2], -reach), reach)
+    last = tl.minimum(tl.maximum(origin[2] + side[1] * direction[2], -reach), reach)
+    front = ball((origin[0], origin[1], origin[2] - first), direction, half[0])
+    back = ball((origin[0], origin[1], origin[2] - last), direction, half[0])
+    # A ray nearly along the axis only grazes its ball. If the centres differ, it is in the tube between the ends.
+    return front[0], back[1], side[2] & (front[2] | (first != last))
 
 
 @triton.jit
@@ -71,9 +75,7 @@ def primitive_span(kind: tl.tensor, origin: Vector, direction: Vector, half: Vec
         squeeze = 1.0 / half[0], 1.0 / half[1], 1.0 / half[2]
         enter, leave, met = ball(times(origin, squeeze), times(direction, squeeze), 1.0)
     elif kind == layout.CAPSULE:
-        side = tube(origin, direction, half[0])
-        front = ball_on_axis(origin, direction, half, side[0])
-        enter, leave, met = front[0], ball_on_axis(origin, direction, half, side[1])[1], side[2] & front[2]
+        enter, leave, met = capsule(origin, direction, half)
     else:
         ends = slab(origin[2], inverse(direction[2]), half[2], slack)
         enter, leave, met = overlap(tube(origin, direction, half[0]), ends)

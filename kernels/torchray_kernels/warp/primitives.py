@@ -7,6 +7,7 @@ from torchray_kernels.warp.lanes import (
     Lanes,
     absolute,
     at_most,
+    equal,
     fma,
     lanes,
     less,
@@ -44,7 +45,7 @@ def ball(origin: Triple, direction: Triple, radius: float) -> Span:
         fma(middle, direction.x, origin.x), fma(middle, direction.y, origin.y), fma(middle, direction.z, origin.z)
     )
     depth = radius * radius - dot(closest, closest)
-    half = root(depth * step)
+    half = root(maximum(depth * step, 0.0))
     return Span(middle - half, middle + half, at_most(0.0, depth))
 
 
@@ -55,18 +56,25 @@ def tube(ray: Rays, radius: float) -> Span:
 
 
 @wp.func
-def ball_on_axis(ray: Rays, half: wp.vec3, distance: Lanes) -> Span:
-    """The capsule's inscribed ball that is nearest to where the ray is at this distance."""
+def on_axis(ray: Rays, half: wp.vec3, distance: Lanes) -> Lanes:
+    """The centre of the capsule's inscribed ball that is nearest to where the ray is at this distance."""
     reach = half[2] - half[0]
-    centre = minimum(maximum(fma(distance, ray.direction.z, ray.origin.z), -reach), reach)
-    return ball(Triple(ray.origin.x, ray.origin.y, ray.origin.z - centre), ray.direction, half[0])
+    return minimum(maximum(fma(distance, ray.direction.z, ray.origin.z), -reach), reach)
+
+
+@wp.func
+def ball_at(ray: Rays, centre: Lanes, radius: float) -> Span:
+    return ball(Triple(ray.origin.x, ray.origin.y, ray.origin.z - centre), ray.direction, radius)
 
 
 @wp.func
 def capsule(ray: Rays, half: wp.vec3) -> Span:
     side = tube(ray, half[0])
-    front = ball_on_axis(ray, half, side.enter)
-    return Span(front.enter, ball_on_axis(ray, half, side.leave).leave, side.mask & front.mask)
+    first = on_axis(ray, half, side.enter)
+    last = on_axis(ray, half, side.leave)
+    front = ball_at(ray, first, half[0])
+    # A ray nearly along the axis only grazes its ball. If the centres differ, it is in the tube between the ends.
+    return Span(front.enter, ball_at(ray, last, half[0]).leave, side.mask & (front.mask | ~equal(first, last)))
 
 
 @wp.func
