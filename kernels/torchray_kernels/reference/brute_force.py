@@ -184,7 +184,8 @@ def _face_ids(record: Tensor, stored: Tensor, point: Tensor) -> Tensor:
     cells = record[layout.GEOM_CELLS : layout.GEOM_END]
     if not cells.any():
         return stored
-    across = (point[:, :2] / record.view(torch.float32)[layout.GEOM_HALF :][:2] + 1) / 2 * cells
+    half, centre = record.view(torch.float32)[layout.GEOM_HALF : layout.GEOM_KIND].view(2, 3)[:, :2]
+    across = ((point[:, :2] - centre) / half + 1) / 2 * cells
     cell = across.floor().clamp(min=0).minimum(cells - 1)
     x, y = (across - cell).unbind(1)
     return (2 * (cell[:, 1] * cells[0] + cell[:, 0]) + (y > x)).int().where(stored >= 0, -1)

@@ -69,7 +69,7 @@ def local_point(record: Words, origin: Vector, direction: Vector, distance: tl.t
 @triton.jit
 def cell_along(record: Words, point: Vector, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     cells = bits_of(record[layout.GEOM_CELLS + axis])
-    across = (point[axis] / record[layout.GEOM_HALF + axis] + 1.0) * 0.5 * cells
+    across = ((point[axis] - record[layout.GEOM_CENTRE + axis]) / record[layout.GEOM_HALF + axis] + 1.0) * 0.5 * cells
     cell = tl.minimum(tl.maximum(across.to(tl.int32), 0), cells - 1)
     return cell, across - cell
 

@@ -51,7 +51,8 @@ def face_of(lines: Memory, record: Memory, triangle: int, point: wp.vec3) -> int
     within = wp.vec2()
     for axis in range(2):
         cells = word(record, layout.GEOM_CELLS + axis)
-        across = (point[axis] / real(record, layout.GEOM_HALF + axis) + 1.0) * 0.5 * float(cells)
+        offset = point[axis] - real(record, layout.GEOM_CENTRE + axis)
+        across = (offset / real(record, layout.GEOM_HALF + axis) + 1.0) * 0.5 * float(cells)
         cell[axis] = wp.clamp(int(across), 0, cells - 1)
         within[axis] = across - float(cell[axis])
     return 2 * (cell[1] * word(record, layout.GEOM_CELLS) + cell[0]) + wp.where(within[1] > within[0], 1, 0)
