@@ -17,11 +17,16 @@ from torchray.errors import UnsupportedError
 from torchray.module import pin_address
 from torchray.scene.consistency import check_description
 from torchray.scene.description import KINDS, Description
-from torchray.scene.surfaces import HeightField
+from torchray.scene.surfaces import HeightField, Mesh
 from torchray_kernels import build, layout
 from torchray_kernels.query import Geometry
 
 T = TypeVar("T")
+
+# A float32 pose errs in proportion to its position. That may be this much, plus twice the distance to its geom.
+NEAR_ENOUGH = 16.0
+# Triangles and heights, of all the copies that are made for geoms whose position lies further.
+MAX_COPIED = 4_000_000
 
 KERNEL_KINDS = {
     "plane": layout.PLANE,
@@ -158,20 +163,52 @@ class Encoding:
 
     @property
     @_once
-    def tables(self) -> tuple[Array, build.Surfaces]:
-        scene, index, turns = self.description, self.surface_index, self.turns
-        position, rotation = self.poses[0], self.poses[1].copy()
+    def shifts(self) -> dict[int, Array]:
+        """The geoms whose surface passes near the origin while their position is far, and that position in their axes.
+
+        Each gets a copy of its surface with the position built in. For a geom that moves, the origin is its body's.
+        """
+        scene, (position, rotation) = self.description, self.poses
+        reach, local = np.linalg.norm(position, axis=1), np.einsum("nji,nj->ni", rotation, position)
+        far = [geom for geom in np.flatnonzero(reach > NEAR_ENOUGH).tolist() if scene.surface[geom] is not None]
+        bounds = {surface: _bounds(surface) for surface in {scene.surface[geom] for geom in far}}
+        low, high, size = np.split(np.reshape([bounds[scene.surface[geom]] for geom in far], (-1, 7)), [3, 6], 1)
+        gap = np.linalg.norm(local[far] + np.clip(-local[far], low, high), axis=1)
+        chosen = np.flatnonzero(reach[far] > NEAR_ENOUGH + 2 * gap)
+        chosen = chosen[np.argsort(gap[chosen], kind="stable")]
+        return {far[i]: local[far[i]] for i in chosen[size[chosen, 0].cumsum() <= MAX_COPIED]}
+
+    def _surfaces(self) -> build.Surfaces:
+        """The meshes, the height fields, and then the copy for each of `shifts`."""
+        scene, index = self.description, self.surface_index
+        shown = [(surface, np.zeros(3)) for surface in index]
+        shown += [(scene.surface[geom], shift) for geom, shift in self.shifts.items()]
+        meshes = [(one, shift) for one, shift in shown if isinstance(one, Mesh)]
         pool = build.encode_surfaces(
-            [((mesh._vertices @ turns[index[mesh]].T).astype(np.float32), mesh._faces) for mesh in scene.meshes],
-            [(field._heights, field._extent) for field in scene.fields],
+            [((one._vertices + shift) @ self.turns[index[one]].T, one._faces) for one, shift in meshes],
+            [build.Field(one._heights, one._extent, shift) for one, shift in shown if isinstance(one, HeightField)],
         )
+        rank = np.argsort(np.argsort([isinstance(one, HeightField) for one, _ in shown], kind="stable"))
+        return build.Surfaces(pool.lines, pool.roots[rank], pool.low[rank], pool.high[rank])
+
+    @property
+    @_once
+    def tables(self) -> tuple[Array, build.Surfaces]:
+        scene, index, turns, pool = self.description, self.surface_index, self.turns, self._surfaces()
+        position, rotation = self.poses[0].copy(), self.poses[1].copy()
+        copies = {geom: row for row, geom in enumerate(self.shifts, len(index))}
+        position[list(copies)] = 0
         half, kinds = np.zeros_like(scene.size), np.array(scene.kind, str)
         for kind in set(scene.kind):
             half[kinds == kind] = half_extents(kind, torch.from_numpy(scene.size[kinds == kind])).numpy()
+        # Where a plane has no end, its position slides towards the origin.
+        endless = rotation[kinds == "plane"] * (half[kinds == "plane", None] > layout.MAX_LENGTH)
+        position[kinds == "plane"] -= np.einsum("nij,nkj,nk->ni", endless, endless, position[kinds == "plane"])
         centre, root, cells = np.zeros_like(half), np.zeros(len(half), int), np.zeros((len(half), 2), int)
         for geom, surface in enumerate(scene.surface):
             if surface is not None:
-                low, high, root[geom] = pool.low[index[surface]], pool.high[index[surface]], pool.roots[index[surface]]
+                row = copies.get(geom, index[surface])
+                low, high, root[geom] = pool.low[row], pool.high[row], pool.roots[row]
                 centre[geom], half[geom] = (low + high) / 2, (high - low) / 2
                 rotation[geom] = rotation[geom] @ turns[index[surface]].T
             if isinstance(surface, HeightField):
@@ -187,7 +224,9 @@ class Encoding:
             cells=cells,
             fixed=scene.body_static[scene.body],
         )
-        return _aligned(geoms).numpy(), pool._replace(lines=_aligned(pool.lines).numpy())
+        return _aligned(geoms).numpy(), build.Surfaces(
+            _aligned(pool.lines).numpy(), *(x[: len(index)] for x in pool[1:])
+        )
 
     @property
     @_once
@@ -207,6 +246,15 @@ class Encoding:
             cells=np.reshape(cells, (-1, 2)),
             fixed=zero,
         )
+
+
+def _bounds(surface: Mesh | HeightField | None) -> Array:
+    """The low and the high corner of its box, and how many triangles or heights it has."""
+    if isinstance(surface, Mesh):
+        return np.array([*surface._vertices.min(0), *surface._vertices.max(0), len(surface._faces)], float)
+    assert surface is not None
+    (x, y, base), heights = surface._extent, surface._heights
+    return np.array([-x, -y, min(heights.min(), 0) - base, x, y, heights.max(), heights.size], float)
 
 
 def _matrices(quat: Array) -> Array:

@@ -27,7 +27,8 @@ class Shape(DeviceModule):
         else:
             rest, self.edges = surface.vertices, self.own(torch.from_numpy(surface.edges).long())
         if self.template is not None:
-            self.sources, self.levels = (self.own(torch.from_numpy(part)) for part in self.template[2:])
+            parts = (self.own(torch.from_numpy(part)) for part in self.template[2:])
+            self.sources, self.levels, self.terms, self.weights = parts
         self.size = tuple(rest.shape)
         self.check_room(copies)
         self.values = self.own(self._values(torch.from_numpy(rest)[None]).expand(copies, -1))
@@ -54,10 +55,14 @@ class Shape(DeviceModule):
     def _values(self, numbers: Tensor) -> Tensor:
         """As its template reads them."""
         flat = numbers.flatten(1)
-        if not isinstance(self.surface, HeightField):
+        if isinstance(self.surface, HeightField):
+            floor = flat.amin(1, keepdim=True).clamp(max=0)
+            flat = torch.cat([flat, floor, floor - self.surface.base], 1)
+        if self.template is None or not len(self.terms):
             return flat
-        floor = flat.amin(1, keepdim=True).clamp(max=0)
-        return torch.cat([flat, floor, floor - self.surface.base], 1)
+        # In float64, since a corner near the origin is a small sum of large terms.
+        a, b, c = (flat[:, self.terms.to(flat.device)] * self.weights.to(flat.device)).unbind(2)
+        return torch.cat([flat, (a + b + c).float()], 1)
 
     def copies_at(self, first_line: int) -> Tensor:
         """Its lines, for `refit_surface` to fill in."""
@@ -68,14 +73,15 @@ class Shape(DeviceModule):
 
     def boxes(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Half extents and centres [rows, 6], and whether each row's numbers are usable."""
+        count = int(np.prod(self.size))
         values = self.values[rows]
         if isinstance(self.surface, HeightField):
             across = (torch.full_like(values[:, 0], half) for half in self.surface.half_size)
             high = torch.stack([*across, values.amax(1)], 1)
-            low = torch.cat([-high[:, :2], values[:, -1:]], 1)
+            low = torch.cat([-high[:, :2], values[:, count + 1, None]], 1)
         else:
             # The extremes of a middle axis are slow to find on the CPU.
-            low, high = values.unflatten(1, self.size).mT.contiguous().aminmax(dim=2)
+            low, high = values[:, :count].unflatten(1, self.size).mT.contiguous().aminmax(dim=2)
         usable = ((low >= -2 * layout.MAX_LENGTH) & (high <= layout.MAX_LENGTH)).all(1)
         return torch.cat([high - low, high + low], 1) / 2, usable
 

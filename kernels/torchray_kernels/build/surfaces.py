@@ -8,8 +8,11 @@ import numpy as np
 from torchray_kernels import layout
 from torchray_kernels.build import binary, wide
 from torchray_kernels.build.binary import Array
+from torchray_kernels.build.cutting import Pieces, cut, may_be_long
 
 SAMPLED_TRIANGLES = 10_000
+# The parts of a height field: its ground, the top and the bottom of its base, and then its four sides.
+GROUND, TOP, PARTS = 0, 1, 7
 
 
 class Surfaces(NamedTuple):
@@ -21,14 +24,31 @@ class Surfaces(NamedTuple):
     high: Array
 
 
-def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[tuple[Array, Array]]) -> Surfaces:
-    """Meshes are (vertices, faces). Height fields are (heights [rows, columns], (half x, half y, base depth))."""
+class Field(NamedTuple):
+    """A height field."""
+
+    heights: Array  # [rows, columns]
+    extent: Array  # half x, half y, base depth
+    shift: Array = np.zeros(3)  # of all of it, in its tree
+
+
+class Origins(NamedTuple):
+    """Where the triangles of a surface's blocks come from."""
+
+    corners: Array  # [triangles, 3]: a mesh's vertices, or a field's heights, after which come its floor and bottom
+    pieces: Pieces  # of those triangles
+    members: Array  # [blocks, 8]: a triangle, or counting on after those a piece
+    patches: Array  # [patches, 9]: the heights of the patches, which lie before the blocks
+
+
+def encode_surfaces(meshes: Sequence[tuple[Array, Array]], fields: Sequence[Field]) -> Surfaces:
+    """Meshes are (vertices, faces). Float64 vertices are rounded only after large triangles are cut."""
     parts = [Surfaces(np.empty((0, layout.LINE), np.int32), np.empty(0, int), np.empty((0, 3)), np.empty((0, 3)))]
     if meshes:
-        parts.append(_encode_meshes(meshes))
+        parts.append(encode_meshes(meshes)[0])
     line = len(parts[-1].lines)
-    for heights, extent in fields:
-        parts.append(encode_field(heights, extent, line))
+    for field in fields:
+        parts.append(encode_field(field, line)[0])
         line += len(parts[-1].lines)
     return Surfaces(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -43,45 +63,72 @@ def tighter_turn(vertices: Array, faces: Array, rotation: Array) -> Array:
     return rotation if np.abs(edges @ rotation.T).sum() < 0.99 * np.abs(edges).sum() else np.eye(3)
 
 
-def _encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> Surfaces:
-    triangles = np.concatenate([vertices[faces] for vertices, faces in meshes])
+def encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> tuple[Surfaces, Origins]:
+    triangles = np.concatenate([vertices.astype(np.float32)[faces] for vertices, faces in meshes])
     face_ids = np.concatenate([np.arange(len(faces)) for _, faces in meshes])
     mesh_of = np.repeat(np.arange(len(meshes)), [len(faces) for _, faces in meshes])
-    trees = binary.split(_boxes(triangles), mesh_of, layout.WIDTH, np.zeros(len(mesh_of), bool))
+    boxes = _boxes(triangles)
+    large = may_be_long(boxes)
+    owners, starts = np.unique(mesh_of[large], return_index=True)
+    by_mesh = zip(owners, np.split(face_ids[large], starts)[1:], strict=True)
+    exact = np.concatenate([np.empty((0, 3, 3)), *(meshes[i][0][meshes[i][1][faces]] for i, faces in by_mesh)])
+    pieces, items = cut(exact), np.arange(len(triangles))
+    if len(pieces.parents):
+        small, pieces = pieces.of(exact).astype(np.float32), pieces._replace(parents=large[pieces.parents])
+        items = np.delete(np.arange(len(triangles) + len(small)), pieces.parents)
+        triangles, boxes = np.r_[triangles, small], np.c_[boxes, _boxes(small)].take(items, axis=1)
+        face_ids, mesh_of = np.r_[face_ids, face_ids[pieces.parents]], np.r_[mesh_of, mesh_of[pieces.parents]][items]
+    trees, leaves, members = _leaves(boxes, mesh_of)
+    links, members = np.zeros(len(trees.left), int), items[members]
+    links[leaves] = wide.link(layout.BLOCK_LINES * np.arange(len(leaves)), layout.TRIANGLES)
+    origins = Origins(np.concatenate([faces for _, faces in meshes]), pieces, members, np.empty((0, 9), int))
+    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0, trees), origins
 
+
+def _leaves(boxes: Array, tree_of: Array) -> tuple[binary.BinaryTrees, Array, Array]:
+    """Trees over triangles, their leaves, and the eight triangles of each."""
+    trees = binary.split(boxes, tree_of, layout.WIDTH, np.zeros(len(tree_of), bool))
     # Leaves in the order of their first face keep whatever locality the mesh came with.
     by_leaf = np.argsort(trees.node_of, kind="stable")
     count = np.bincount(trees.node_of)
     start, leaves = np.cumsum(count) - count, np.flatnonzero(count)
     leaves = leaves[np.argsort(by_leaf[start[leaves]])]
     slot = np.arange(layout.WIDTH)
-    members = by_leaf[start[leaves, None] + slot * (slot < count[leaves, None])]
-    links = np.zeros(len(trees.left), int)
-    links[leaves] = wide.link(layout.BLOCK_LINES * np.arange(len(leaves)), layout.TRIANGLES)
-    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0, trees)
+    return trees, leaves, by_leaf[start[leaves, None] + slot * (slot < count[leaves, None])]
 
 
-def encode_field(heights: Array, extent: Array, first_line: int) -> Surfaces:
-    """The tree's shape does not depend on the heights, so other heights fit the same lines."""
-    rows, columns = heights.shape
-    x = np.linspace(-extent[0], extent[0], columns, dtype=np.float64).astype(np.float32)
-    y = np.linspace(-extent[1], extent[1], rows, dtype=np.float64).astype(np.float32)
-    patches, patch_boxes = _patches(x, y, heights)
-    walls = _walls(x, y, heights, float(extent[2]))
-    boxes = np.concatenate([patch_boxes, _boxes(walls.reshape(len(walls), -1, 3))], axis=1)
-    items = np.arange(boxes.shape[1])
+def encode_field(field: Field, first_line: int) -> tuple[Surfaces, Origins]:
+    """The tree is shaped as if the ground were level, so that other heights suit it too."""
+    (rows, columns), (half_x, half_y, base) = field.heights.shape, field.extent
+    floor = min(float(field.heights.min()), 0.0)
+    x = np.linspace(-half_x, half_x, columns, dtype=np.float64) + field.shift[0]
+    y = np.linspace(-half_y, half_y, rows, dtype=np.float64) + field.shift[1]
+    z = np.r_[field.heights.ravel().astype(np.float64), floor, floor - base] + field.shift[2]
+    patches, patch_boxes, grid = _patches(x, y, z)
+    coarse = may_be_long(patch_boxes)
+    corners, part = _field_triangles(rows, columns, grid[coarse])
+    row, column = np.divmod(corners[..., 0], columns)
+    exact = np.stack([x[column], y[row], z[corners[..., 1]]], -1)
+    pieces = cut(exact)
+    triangles, part = np.r_[exact, pieces.of(exact)].astype(np.float32), np.r_[part, part[pieces.parents]]
+    members = _field_blocks(triangles, part, pieces.parents)
+    if len(coarse):
+        patches, grid = np.delete(patches, coarse, 0), np.delete(grid, coarse, 0)
+        patch_boxes = np.delete(patch_boxes, coarse, 1)
+
+    boxes = np.concatenate([patch_boxes, _boxes(triangles[members].reshape(len(members), -1, 3))], axis=1)
     level = boxes.copy()
     level[2], level[5] = 0, x[0] - x[1]
-    trees = binary.split(level, np.zeros_like(items), 1, items >= len(patches))
+    apart = np.r_[np.zeros(len(patches), bool), part[members[:, 0]] != GROUND]
+    trees = binary.split(level, np.zeros(len(apart), int), 1, apart)
     links = np.zeros(len(trees.left), int)
     links[trees.node_of] = np.r_[
         wide.link(first_line + np.arange(len(patches)), layout.PATCH),
-        wide.link(first_line + len(patches) + layout.BLOCK_LINES * np.arange(len(walls)), layout.TRIANGLES),
+        wide.link(first_line + len(patches) + layout.BLOCK_LINES * np.arange(len(members)), layout.TRIANGLES),
     ]
-    face_ids = np.full(walls.shape[:2], -1)
-    face_ids[-1] = 0
-    leaves = np.concatenate([patches, _blocks(walls, face_ids)])
-    return _with_nodes(leaves, binary.refit(trees, boxes), links, first_line, trees)
+    leaves = np.concatenate([patches, _blocks(triangles[members], np.where(part[members] <= TOP, 0, -1))])
+    surface = _with_nodes(leaves, binary.refit(trees, boxes), links, first_line, trees)
+    return surface, Origins(corners[..., 1], pieces, members, grid)
 
 
 def _with_nodes(
@@ -107,32 +154,52 @@ def _blocks(triangles: Array, face_ids: Array) -> Array:
     return np.concatenate([rows, face_ids[:, None].astype(np.int32)], axis=1).reshape(-1, layout.LINE)
 
 
-def _patches(x: Array, y: Array, heights: Array) -> tuple[Array, Array]:
+def _patches(x: Array, y: Array, z: Array) -> tuple[Array, Array, Array]:
+    """Their lines, their boxes, and which heights they have."""
     # Past an odd edge a patch repeats the last row or column; the triangles there have no area.
     r, c = (np.minimum(np.arange(0, len(axis) - 1, 2)[:, None] + np.arange(3), len(axis) - 1) for axis in (y, x))
+    grid = ((len(x) * r).astype(np.int32)[:, None, :, None] + c.astype(np.int32)[:, None]).reshape(len(r), len(c), 9)
     patches: Array = np.zeros((len(r), len(c), layout.LINE), np.float32)
     patches[..., layout.PATCH_X : layout.PATCH_Y] = x[c]
     patches[..., layout.PATCH_Y : layout.PATCH_Z] = y[r][:, None]
-    corners = heights[r[:, None, :, None], c[None, :, None, :]]
-    patches[..., layout.PATCH_Z : layout.PATCH_END] = corners.reshape(len(r), len(c), 9)
+    patches[..., layout.PATCH_Z : layout.PATCH_END] = z.astype(np.float32)[grid]
     patches = patches.reshape(-1, layout.LINE)
     axes = np.split(patches.T[: layout.PATCH_END].copy(), [layout.PATCH_Y, layout.PATCH_Z])
-    return patches.view(np.int32), np.stack([axis.min(0) for axis in axes] + [-axis.max(0) for axis in axes])
+    boxes = np.stack([axis.min(0) for axis in axes] + [-axis.max(0) for axis in axes])
+    return patches.view(np.int32), boxes, grid.reshape(-1, 9)
 
 
-def _walls(x: Array, y: Array, heights: Array, base: float) -> Array:
-    """A height field's sides and base as blocks [n, 8, 3, 3] of triangles that face outward; the base's top is last."""
-    grid = np.stack(np.broadcast_arrays(x, y[:, None], heights), -1)
-    floor, strips = min(float(heights.min()), 0.0), []
-    for edge in (grid[0], grid[:, -1], grid[-1, ::-1], grid[::-1, 0]):
-        foot = np.c_[edge[:, :2], np.full(len(edge), floor - base)]
-        strips.append(_quads(foot[:-1], foot[1:], edge[1:], edge[:-1]))
-    corners = grid[[0, 0, -1, -1], [0, -1, -1, 0], None]
-    for depth, ring in ((base, corners[::-1]), (0.0, corners)):
-        strips.append(_quads(*(ring * [1, 1, 0] + [0, 0, floor - depth])))
-    filled = [np.pad(strip, [(0, -len(strip) % layout.WIDTH), (0, 0), (0, 0)], "edge") for strip in strips]
-    return np.concatenate(filled).astype(np.float32).reshape(-1, layout.WIDTH, 3, 3)
+def _field_triangles(rows: int, columns: int, patches: Array) -> tuple[Array, Array]:
+    """Those of these patches, the base and the sides, facing outward, and the part that each is of.
+
+    A corner is two numbers: its point of the grid, and which height it has.
+    """
+    floor, bottom = rows * columns, rows * columns + 1
+    ground = patches[:, np.transpose(layout.PATCH_AS_BLOCK[2::3]) - layout.PATCH_Z].reshape(-1, 3)
+    ground = ground[(ground != np.roll(ground, 1, 1)).all(1)]
+    ring = np.array([0, columns - 1, floor - 1, floor - columns])
+    parts = [np.stack([ground, ground], -1)]
+    for points, height in ((ring, floor), (ring[::-1], bottom)):
+        parts.append(_quads(*np.c_[points, np.full(4, height)][:, None]))
+    for start, end, step in zip(ring, np.roll(ring, -1), (1, columns, -1, -columns), strict=True):
+        points = np.arange(start, end + step, step)
+        edge, foot = np.c_[points, points], np.c_[points, np.full(len(points), bottom)]
+        parts.append(_quads(foot[:-1], foot[1:], edge[1:], edge[:-1]))
+    return np.concatenate(parts), np.repeat(np.arange(PARTS), [len(part) for part in parts])
+
+
+def _field_blocks(triangles: Array, part: Array, parents: Array) -> Array:
+    """The triangles that were not cut and the pieces, which come last, in eights. Each eight is of one part."""
+    whole = np.delete(np.arange(len(part) - len(parents)), parents)
+    strips = (whole[part[whole] == one] for one in range(TOP, PARTS))
+    blocks = [np.pad(strip, (0, -len(strip) % layout.WIDTH), "edge") for strip in strips if len(strip)]
+    loose = np.r_[whole[part[whole] == GROUND], len(part) - len(parents) : len(part)]
+    if len(loose):
+        blocks.append(
+            loose[_leaves(_boxes(triangles[loose]), np.unique(part[loose], return_inverse=True)[1])[2]].ravel()
+        )
+    return np.concatenate(blocks).reshape(-1, layout.WIDTH)
 
 
 def _quads(a: Array, b: Array, c: Array, d: Array) -> Array:
-    return np.stack([a, b, c, a, c, d], axis=1).reshape(-1, 3, 3)
+    return np.stack([a, b, c, a, c, d], axis=1).reshape(-1, 3, 2)

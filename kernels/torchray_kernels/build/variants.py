@@ -7,7 +7,7 @@ import numpy as np
 from torchray_kernels import layout
 from torchray_kernels.build import wide
 from torchray_kernels.build.binary import Array
-from torchray_kernels.build.surfaces import encode_field, encode_surfaces
+from torchray_kernels.build.surfaces import Field, Origins, encode_field, encode_meshes
 
 
 def own_tree(leaves: int) -> tuple[Array, Array]:
@@ -35,38 +35,45 @@ class Template(NamedTuple):
     shifts: Array  # what each word grows by for every line that the surface lies further on
     sources: Array  # as `query.SurfaceRefit` has them
     levels: Array
+    # Where large triangles are cut, more values follow the surface's own. Each is a weighted sum of three of those.
+    terms: Array
+    weights: Array
 
 
 def mesh_template(vertices: Array, faces: Array) -> Template:
     """Its values are the vertices, flattened. The tree is that of this shape, which suits any bending of it."""
-    surface = encode_surfaces([(vertices, faces)], [])
-    root = int(surface.roots[0]) >> layout.TAG_BITS
-    face_ids = surface.lines[:root].reshape(-1, 10, layout.WIDTH)[:, -1]
-    sources = np.full((len(face_ids), 10, layout.WIDTH), -1)
-    sources[:, :-1] = (3 * faces[face_ids][..., None] + np.arange(3)).reshape(-1, layout.WIDTH, 9).transpose(0, 2, 1)
-    return _template(surface.lines, root, sources)
+    surface, origins = encode_meshes([(vertices, faces)])
+    corners, terms, weights = _corners(origins, len(vertices))
+    sources = np.full((len(corners), 10, layout.WIDTH), -1)
+    sources[:, :-1] = (3 * corners[..., None] + np.arange(3)).reshape(-1, layout.WIDTH, 9).transpose(0, 2, 1)
+    terms = (3 * terms[:, None] + np.arange(3)[:, None]).reshape(-1, 3)
+    return _template(surface.lines, sources.ravel(), terms, weights.repeat(3, 0))
 
 
 def field_template(shape: tuple[int, ...], extent: Array) -> Template:
     """Its values are the heights, flattened, then the height of its floor and that of its bottom."""
-    (rows, columns), surface = shape, encode_field(np.ones(shape, np.float32), extent, 0)
-    root, patches = int(surface.roots[0]) >> layout.TAG_BITS, (rows // 2) * (columns // 2)
-
-    def source(x: Array, y: Array, z: Array) -> Array:
-        row, column = (
-            np.rint((at / half + 1) / 2 * (n - 1)) for at, half, n in ((y, extent[1], rows), (x, extent[0], columns))
-        )
-        return np.where(z > 0, row.astype(int) * columns + column.astype(int), rows * columns + (z < 0))
-
-    reals, sources = surface.lines[:root].view(np.float32), np.full((root, layout.LINE), -1)
-    x, y, z, _ = np.split(reals[:patches], [layout.PATCH_Y, layout.PATCH_Z, layout.PATCH_END], 1)
-    sources[:patches, layout.PATCH_Z : layout.PATCH_END] = source(np.tile(x, 3), y.repeat(3, 1), z)
-    walls, wall_sources = (words[patches:].reshape(-1, 10, layout.WIDTH) for words in (reals, sources))
-    wall_sources[:, 2:9:3] = source(walls[:, 0:9:3], walls[:, 1:9:3], walls[:, 2:9:3])
-    return _template(surface.lines, root, sources)
+    surface, origins = encode_field(Field(np.zeros(shape, np.float32), extent), 0)
+    corners, terms, weights = _corners(origins, shape[0] * shape[1] + 2)
+    of_patches = np.full((len(origins.patches), layout.LINE), -1)
+    of_patches[:, layout.PATCH_Z : layout.PATCH_END] = origins.patches
+    of_blocks = np.full((len(corners), 10, layout.WIDTH), -1)
+    of_blocks[:, 2:9:3] = corners.transpose(0, 2, 1)
+    return _template(surface.lines, np.r_[of_patches.ravel(), of_blocks.ravel()], terms, weights)
 
 
-def _template(lines: Array, root: int, sources: Array) -> Template:
+def _corners(origins: Origins, given: int) -> tuple[Array, Array, Array]:
+    """The blocks' corners [blocks, 8, 3] as indices. Those from `given` on are new, with these terms and weights."""
+    weights = origins.pieces.weights.reshape(-1, 3)
+    terms = origins.corners[origins.pieces.parents].repeat(3, 0)
+    corners = terms[np.arange(len(terms)), weights.argmax(1)].astype(int)
+    mixed = ((terms != corners[:, None]) & (weights > 0)).any(1)
+    new, index = np.unique(np.c_[terms, weights][mixed], axis=0, return_inverse=True)
+    corners[mixed] = given + index.ravel()
+    return np.r_[origins.corners, corners.reshape(-1, 3)][origins.members], new[:, :3].astype(int), new[:, 3:].copy()
+
+
+def _template(lines: Array, sources: Array, terms: Array, weights: Array) -> Template:
+    root = len(sources) // layout.LINE
     nodes, shifts = lines[root:].reshape(-1, layout.NODE_WORDS), np.zeros_like(lines)
     links, of_nodes = nodes[:, layout.NODE_LINKS : layout.NODE_ORDER], shifts[root:].reshape(nodes.shape)
     of_nodes[:, layout.NODE_LINKS : layout.NODE_ORDER] = (links != layout.EMPTY) << layout.TAG_BITS
@@ -75,4 +82,4 @@ def _template(lines: Array, root: int, sources: Array) -> Template:
     while below := int((links[starts[-2] : starts[-1]] & layout.TAG_MASK == layout.NODE).sum()):
         starts.append(starts[-1] + below)
     levels = root + layout.NODE_LINES * np.array(starts, np.int32)
-    return Template(lines, shifts, sources.astype(np.int32).ravel(), levels)
+    return Template(lines, shifts, sources.astype(np.int32), levels, terms, weights)
