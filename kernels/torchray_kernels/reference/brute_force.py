@@ -184,7 +184,7 @@ def _face_ids(record: Tensor, stored: Tensor, point: Tensor) -> Tensor:
     cells = record[layout.GEOM_CELLS : layout.GEOM_END]
     if not cells.any():
         return stored
-    half, centre = record.view(torch.float32)[layout.GEOM_HALF : layout.GEOM_KIND].view(2, 3)[:, :2]
+    half, centre = (record.view(torch.float32)[at : at + 2] for at in (layout.GEOM_HALF, layout.GEOM_CENTRE))
     across = ((point[:, :2] - centre) / half + 1) / 2 * cells
     cell = across.floor().clamp(min=0).minimum(cells - 1)
     x, y = (across - cell).unbind(1)
@@ -196,8 +196,8 @@ def _crossings(
 ) -> Iterator[tuple[shapes.Crossings, Tensor | None]]:
     kind = int(record[layout.GEOM_KIND])
     if kind != layout.SURFACE:
-        half = record.view(torch.float32).double()[layout.GEOM_HALF :][:3]
-        yield shapes.primitive(kind, origin, direction, half, slack), None
+        half, centre = record.view(torch.float32)[layout.GEOM_HALF : layout.GEOM_KIND].double().view(2, 3)
+        yield shapes.primitive(kind, origin - centre, direction, half, slack), None
         return
     corners, faces = contents.triangles(geometry.surfaces, int(record[layout.GEOM_ROOT]))
     batch = max(MAX_PAIRS // len(origin), 1)

@@ -94,12 +94,12 @@ def meet_geom(
     else:
         tally(counts, counting.PRIMITIVE, mask)
         position, half = vector_at(record, layout.GEOM_POSITION, 1), vector_at(record, layout.GEOM_HALF, 1)
-        slack = layout.ROUNDING * largest(position)
+        centre, slack = vector_at(record, layout.GEOM_CENTRE, 1), layout.ROUNDING * largest(position)
         if any_lane(mask & ~((kind == layout.BOX) & is_upright(record))):
             origin, direction = in_frame_of(record, ray)
-            t, leave, met = primitive_span(kind, origin, direction, half, slack)
+            t, leave, met = primitive_span(kind, origin, direction, centre, half, slack)
         else:
-            t, leave, met = box(minus(ray[0], position), step, half, slack)
+            t, leave, met = box(minus(ray[0], position), step, centre, half, slack)
         near, geom = near_for(record, ray, hops), bits_of(record[layout.GEOM_ID])
         if not cull:
             t = tl.where(t >= near, t, leave)

@@ -18,17 +18,19 @@ def overlap(a: Span, b: Span) -> Span:
 
 
 @triton.jit
-def slab(origin: tl.tensor, step: tl.tensor, half: tl.tensor, slack: tl.tensor) -> Span:
+def slab(origin: tl.tensor, step: tl.tensor, centre: tl.tensor, half: tl.tensor, slack: tl.tensor) -> Span:
     """`step` is the inverse of the direction."""
     reach = half + tl.where(tl.abs(step) > 1.0 / layout.PADDING, slack + 4.0 * layout.ROUNDING * half, 0.0)
-    low, high = (-reach - origin) * step, (reach - origin) * step
+    low, high = (centre - reach - origin) * step, (centre + reach - origin) * step
     return tl.minimum(low, high), tl.maximum(low, high), tl.full(low.shape, 1, tl.int1)
 
 
 @triton.jit
-def box(origin: Vector, step: Vector, half: Vector, slack: tl.tensor) -> Span:
-    across = overlap(slab(origin[0], step[0], half[0], slack), slab(origin[1], step[1], half[1], slack))
-    return overlap(across, slab(origin[2], step[2], half[2], slack))
+def box(origin: Vector, step: Vector, centre: Vector, half: Vector, slack: tl.tensor) -> Span:
+    span = slab(origin[0], step[0], centre[0], half[0], slack)
+    for axis in tl.static_range(1, 3):
+        span = overlap(span, slab(origin[axis], step[axis], centre[axis], half[axis], slack))
+    return span
 
 
 @triton.jit
@@ -49,11 +51,11 @@ def tube(origin: Vector, direction: Vector, radius: tl.tensor) -> Span:
 
 
 @triton.jit
-def capsule(origin: Vector, direction: Vector, half: Vector) -> Span:
+def capsule(origin: Vector, direction: Vector, centre: tl.tensor, half: Vector) -> Span:
     """It is entered and left on the inscribed balls that are nearest to where its tube is."""
-    side, reach = tube(origin, direction, half[0]), half[2] - half[0]
-    first = tl.minimum(tl.maximum(origin[2] + side[0] * direction[2], -reach), reach)
-    last = tl.minimum(tl.maximum(origin[2] + side[1] * direction[2], -reach), reach)
+    side, low, high = tube(origin, direction, half[0]), centre - half[2] + half[0], centre + half[2] - half[0]
+    first = tl.minimum(tl.maximum(origin[2] + side[0] * direction[2], low), high)
+    last = tl.minimum(tl.maximum(origin[2] + side[1] * direction[2], low), high)
     front = ball((origin[0], origin[1], origin[2] - first), direction, half[0])
     back = ball((origin[0], origin[1], origin[2] - last), direction, half[0])
     # A ray nearly along the axis only grazes its ball. If the centres differ, it is in the tube between the ends.
@@ -61,30 +63,34 @@ def capsule(origin: Vector, direction: Vector, half: Vector) -> Span:
 
 
 @triton.jit
-def primitive_span(kind: tl.tensor, origin: Vector, direction: Vector, half: Vector, slack: tl.tensor) -> Span:
+def primitive_span(
+    kind: tl.tensor, origin: Vector, direction: Vector, centre: Vector, half: Vector, slack: tl.tensor
+) -> Span:
+    """The centre is zero along the axes in which the shape is round. Ends are found first, to round less."""
     if kind == layout.BOX:
         step = inverse(direction[0]), inverse(direction[1]), inverse(direction[2])
-        enter, leave, met = box(origin, step, half, slack)
+        enter, leave, met = box(origin, step, centre, half, slack)
     elif kind == layout.PLANE:
         enter = -origin[2] / direction[2]
         leave = enter
         met = direction[2] < 0
         for axis in tl.static_range(2):
-            met &= tl.abs(origin[axis] + enter * direction[axis]) <= half[axis] * (1.0 + 4.0 * layout.ROUNDING) + slack
+            offset = origin[axis] + enter * direction[axis] - centre[axis]
+            met &= tl.abs(offset) <= half[axis] * (1.0 + 4.0 * layout.ROUNDING) + slack
     elif kind == layout.ELLIPSOID:
         squeeze = 1.0 / half[0], 1.0 / half[1], 1.0 / half[2]
         enter, leave, met = ball(times(origin, squeeze), times(direction, squeeze), 1.0)
     elif kind == layout.CAPSULE:
-        enter, leave, met = capsule(origin, direction, half)
+        enter, leave, met = capsule(origin, direction, centre[2], half)
     else:
-        ends = slab(origin[2], inverse(direction[2]), half[2], slack)
+        ends = slab(origin[2], inverse(direction[2]), centre[2], half[2], slack)
         enter, leave, met = overlap(tube(origin, direction, half[0]), ends)
     return enter, leave, met
 
 
 @triton.jit
 def primitive_normal(kind: tl.tensor, point: Vector, half: Vector) -> Vector:
-    """At a point on the surface; of any length and either sign. Here each lane has a kind of its own."""
+    """At a point on the surface, from its centre; of any length and either sign. Each lane has a kind of its own."""
     zero = tl.zeros_like(point[0])
     gap = absolute(minus(half, absolute(point)))
     is_box = kind == layout.BOX

@@ -89,7 +89,8 @@ def face_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vector)
 @triton.jit
 def normal_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vector, direction: Vector) -> Vector:
     """Of unit length and against the ray. A shape too small to have a normal faces the ray squarely."""
-    x, y, z = primitive_normal(bits_of(record[layout.GEOM_KIND]), point, vector_at(record, layout.GEOM_HALF, 1))
+    offset = minus(point, vector_at(record, layout.GEOM_CENTRE, 1))
+    x, y, z = primitive_normal(bits_of(record[layout.GEOM_KIND]), offset, vector_at(record, layout.GEOM_HALF, 1))
     if any_lane(triangle != 0):
         link, slot = triangle >> 3, triangle & 7
         leaf, is_patch = lines + line_start(link), (link & layout.TAG_MASK) != layout.TRIANGLES

@@ -37,6 +37,7 @@ def keep_nearer(call: Call, scratch: Memory, packet: int, span: Span, geom: floa
 def meet_primitive(call: Call, scratch: Memory, packets: int, records: Memory, record: int, key: float) -> None:
     """Record these packets' hits on it. `key` is what BEST_RECORD will hold."""
     half = load_vec3(records, record + layout.GEOM_HALF, 1)
+    centre = load_vec3(records, record + layout.GEOM_CENTRE, 1)
     kind = word(records, record + layout.GEOM_KIND)
     geom = float(word(records, record + layout.GEOM_ID))
     slack = layout.ROUNDING * wp.max(wp.abs(load_vec3(records, record + layout.GEOM_POSITION, 1)))
@@ -46,12 +47,12 @@ def meet_primitive(call: Call, scratch: Memory, packets: int, records: Memory, r
         packet = room.PACKETS + first(left) * room.PACKET_WORDS
         ray = Rays(from_geom_position(scratch, packet, records, record), load_fields(scratch, packet + room.DIRECTION))
         if upright and kind == layout.BOX:
-            span = box(ray, load_fields(scratch, packet + room.STEP), half, slack)
+            span = box(ray, load_fields(scratch, packet + room.STEP), centre, half, slack)
         else:
             if not upright:
                 turn = record + layout.GEOM_ROTATION
                 ray = Rays(unrotate(ray.origin, records, turn), unrotate(ray.direction, records, turn))
-            span = primitive_span(kind, ray, half, slack)
+            span = primitive_span(kind, ray, centre, half, slack)
         keep_nearer(call, scratch, packet, span, geom, key)
         left &= left - 1
 

@@ -29,10 +29,10 @@ def overlap(a: Span, b: Span) -> Span:
 
 
 @wp.func
-def slab(origin: Lanes, direction: Lanes, step: Lanes, half: float, slack: float) -> Span:
+def slab(origin: Lanes, direction: Lanes, step: Lanes, centre: float, half: float, slack: float) -> Span:
     reach = select(less(absolute(direction), layout.PADDING), lanes(slack + 4.0 * layout.ROUNDING * half + half), half)
-    low = (negate(reach) - origin) * step
-    high = (reach - origin) * step
+    low = (centre - reach - origin) * step
+    high = (centre + reach - origin) * step
     return Span(minimum(low, high), maximum(low, high), -1)
 
 
@@ -56,10 +56,10 @@ def tube(ray: Rays, radius: float) -> Span:
 
 
 @wp.func
-def on_axis(ray: Rays, half: wp.vec3, distance: Lanes) -> Lanes:
+def on_axis(ray: Rays, centre: float, half: wp.vec3, distance: Lanes) -> Lanes:
     """The centre of the capsule's inscribed ball that is nearest to where the ray is at this distance."""
-    reach = half[2] - half[0]
-    return minimum(maximum(fma(distance, ray.direction.z, ray.origin.z), -reach), reach)
+    z = fma(distance, ray.direction.z, ray.origin.z)
+    return minimum(maximum(z, centre - half[2] + half[0]), centre + half[2] - half[0])
 
 
 @wp.func
@@ -68,10 +68,10 @@ def ball_at(ray: Rays, centre: Lanes, radius: float) -> Span:
 
 
 @wp.func
-def capsule(ray: Rays, half: wp.vec3) -> Span:
+def capsule(ray: Rays, centre: float, half: wp.vec3) -> Span:
     side = tube(ray, half[0])
-    first = on_axis(ray, half, side.enter)
-    last = on_axis(ray, half, side.leave)
+    first = on_axis(ray, centre, half, side.enter)
+    last = on_axis(ray, centre, half, side.leave)
     front = ball_at(ray, first, half[0])
     # A ray nearly along the axis only grazes its ball. If the centres differ, it is in the tube between the ends.
     return Span(front.enter, ball_at(ray, last, half[0]).leave, side.mask & (front.mask | ~equal(first, last)))
@@ -85,38 +85,40 @@ def ellipsoid(ray: Rays, half: wp.vec3) -> Span:
 
 
 @wp.func
-def box(ray: Rays, step: Triple, half: wp.vec3, slack: float) -> Span:
-    x = slab(ray.origin.x, ray.direction.x, step.x, half[0], slack)
-    y = slab(ray.origin.y, ray.direction.y, step.y, half[1], slack)
-    return overlap(overlap(x, y), slab(ray.origin.z, ray.direction.z, step.z, half[2], slack))
+def box(ray: Rays, step: Triple, centre: wp.vec3, half: wp.vec3, slack: float) -> Span:
+    x = slab(ray.origin.x, ray.direction.x, step.x, centre[0], half[0], slack)
+    y = slab(ray.origin.y, ray.direction.y, step.y, centre[1], half[1], slack)
+    return overlap(overlap(x, y), slab(ray.origin.z, ray.direction.z, step.z, centre[2], half[2], slack))
 
 
 @wp.func
-def plane(ray: Rays, half: wp.vec3, slack: float) -> Span:
+def plane(ray: Rays, centre: wp.vec3, half: wp.vec3, slack: float) -> Span:
     t = negate(ray.origin.z) / ray.direction.z
     reach = half * (1.0 + 4.0 * layout.ROUNDING) + wp.vec3(slack)
-    within_x = at_most(absolute(fma(t, ray.direction.x, ray.origin.x)), reach[0])
-    within_y = at_most(absolute(fma(t, ray.direction.y, ray.origin.y)), reach[1])
+    within_x = at_most(absolute(fma(t, ray.direction.x, ray.origin.x) - centre[0]), reach[0])
+    within_y = at_most(absolute(fma(t, ray.direction.y, ray.origin.y) - centre[1]), reach[1])
     return Span(t, t, less(ray.direction.z, 0.0) & within_x & within_y)
 
 
 @wp.func
-def primitive_span(kind: int, ray: Rays, half: wp.vec3, slack: float) -> Span:
+def primitive_span(kind: int, ray: Rays, centre: wp.vec3, half: wp.vec3, slack: float) -> Span:
+    """The centre is zero along the axes in which the shape is round. Ends are found first, to round less."""
     if kind == layout.BOX:
         step = Triple(inverse(ray.direction.x), inverse(ray.direction.y), inverse(ray.direction.z))
-        return box(ray, step, half, slack)
+        return box(ray, step, centre, half, slack)
     if kind == layout.PLANE:
-        return plane(ray, half, slack)
+        return plane(ray, centre, half, slack)
     if kind == layout.ELLIPSOID:
         return ellipsoid(ray, half)
     if kind == layout.CAPSULE:
-        return capsule(ray, half)
-    return overlap(tube(ray, half[0]), slab(ray.origin.z, ray.direction.z, inverse(ray.direction.z), half[2], slack))
+        return capsule(ray, centre[2], half)
+    ends = slab(ray.origin.z, ray.direction.z, inverse(ray.direction.z), centre[2], half[2], slack)
+    return overlap(tube(ray, half[0]), ends)
 
 
 @wp.func
 def primitive_normal(kind: int, point: wp.vec3, half: wp.vec3) -> wp.vec3:
-    """At a point on the surface; of any length and either sign."""
+    """At a point on the surface, from its centre; of any length and either sign."""
     gap = wp.abs(half - wp.abs(point))
     if kind == layout.BOX:
         normal = wp.vec3()

@@ -62,7 +62,9 @@ def face_of(lines: Memory, record: Memory, triangle: int, point: wp.vec3) -> int
 def normal_of(lines: Memory, scratch: Memory, record: Memory, triangle: int, point: wp.vec3) -> wp.vec3:
     kind = word(record, layout.GEOM_KIND)
     if kind != layout.SURFACE:
-        return primitive_normal(kind, point, load_vec3(record, layout.GEOM_HALF, 1))
+        return primitive_normal(
+            kind, point - load_vec3(record, layout.GEOM_CENTRE, 1), load_vec3(record, layout.GEOM_HALF, 1)
+        )
     a = triangle_corner(lines, scratch, triangle, 0)
     return wp.cross(triangle_corner(lines, scratch, triangle, 1) - a, triangle_corner(lines, scratch, triangle, 2) - a)
 
