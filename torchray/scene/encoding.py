@@ -27,6 +27,9 @@ T = TypeVar("T")
 NEAR_ENOUGH = 16.0
 # Triangles and heights, of all the copies that are made for geoms whose position lies further.
 MAX_COPIED = 4_000_000
+# The axes along which a primitive is straight. Its position slides along them, if that is by more than this.
+STRAIGHT = {"plane": (1, 1, 0), "capsule": (0, 0, 1), "cylinder": (0, 0, 1), "box": (1, 1, 1)}
+LEAST_SLIDE = 2.0
 
 KERNEL_KINDS = {
     "plane": layout.PLANE,
@@ -201,10 +204,8 @@ class Encoding:
         half, kinds = np.zeros_like(scene.size), np.array(scene.kind, str)
         for kind in set(scene.kind):
             half[kinds == kind] = half_extents(kind, torch.from_numpy(scene.size[kinds == kind])).numpy()
-        # Where a plane has no end, its position slides towards the origin.
-        endless = rotation[kinds == "plane"] * (half[kinds == "plane", None] > layout.MAX_LENGTH)
-        position[kinds == "plane"] -= np.einsum("nij,nkj,nk->ni", endless, endless, position[kinds == "plane"])
-        centre, root, cells = np.zeros_like(half), np.zeros(len(half), int), np.zeros((len(half), 2), int)
+        position, centre = _slid(kinds, position, rotation, half)
+        root, cells = np.zeros(len(half), int), np.zeros((len(half), 2), int)
         for geom, surface in enumerate(scene.surface):
             if surface is not None:
                 row = copies.get(geom, index[surface])
@@ -246,6 +247,20 @@ class Encoding:
             cells=np.reshape(cells, (-1, 2)),
             fixed=zero,
         )
+
+
+def _slid(kinds: Array, position: Array, rotation: Array, half: Array) -> tuple[Array, Array]:
+    """Positions and centres, such that a long primitive that passes near the origin has its position near it too."""
+    origin = -np.einsum("nji,nj->ni", rotation, position)
+    nearest, slides = np.clip(origin, -half, half), np.zeros(half.shape, bool)
+    for kind, axes in STRAIGHT.items():
+        slides[kinds == kind] = axes
+    slides &= np.abs(nearest) > LEAST_SLIDE
+    slides &= (np.linalg.norm(origin, axis=1) > 2 * np.linalg.norm(origin - nearest, axis=1))[:, None]
+    centre = np.where(slides, -nearest, 0).astype(np.float32).astype(float)
+    # The position takes up the rounding of the size, so that the nearer end lies where it should.
+    lost = np.where(slides & (half <= layout.MAX_LENGTH), np.sign(origin) * (half - half.astype(np.float32)), 0)
+    return position + np.einsum("nij,nj->ni", rotation, lost - centre), centre
 
 
 def _bounds(surface: Mesh | HeightField | None) -> Array:

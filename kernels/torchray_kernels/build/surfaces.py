@@ -8,7 +8,7 @@ import numpy as np
 from torchray_kernels import layout
 from torchray_kernels.build import binary, wide
 from torchray_kernels.build.binary import Array
-from torchray_kernels.build.cutting import Pieces, cut, may_be_long
+from torchray_kernels.build.cutting import Pieces, as_seen, cut, may_be_long
 
 SAMPLED_TRIANGLES = 10_000
 # The parts of a height field: its ground, the top and the bottom of its base, and then its four sides.
@@ -72,17 +72,23 @@ def encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> tuple[Surfaces, Orig
     owners, starts = np.unique(mesh_of[large], return_index=True)
     by_mesh = zip(owners, np.split(face_ids[large], starts)[1:], strict=True)
     exact = np.concatenate([np.empty((0, 3, 3)), *(meshes[i][0][meshes[i][1][faces]] for i, faces in by_mesh)])
-    pieces, items = cut(exact), np.arange(len(triangles))
+    pieces, items = cut(exact, mesh_of[large]), np.arange(len(triangles))
     if len(pieces.parents):
         small, pieces = pieces.of(exact).astype(np.float32), pieces._replace(parents=large[pieces.parents])
         items = np.delete(np.arange(len(triangles) + len(small)), pieces.parents)
         triangles, boxes = np.r_[triangles, small], np.c_[boxes, _boxes(small)].take(items, axis=1)
         face_ids, mesh_of = np.r_[face_ids, face_ids[pieces.parents]], np.r_[mesh_of, mesh_of[pieces.parents]][items]
-    trees, leaves, members = _leaves(boxes, mesh_of)
+    mostly_cut = 2 * np.bincount(mesh_of, items >= len(face_ids) - len(pieces.parents)) > np.bincount(mesh_of)
+    if mostly_cut.any():
+        shape, leaves, members = _leaves(np.where(mostly_cut[mesh_of], as_seen(boxes), boxes), mesh_of)
+        trees = binary.refit(shape, boxes)
+    else:
+        trees, leaves, members = _leaves(boxes, mesh_of)
+        shape = trees
     links, members = np.zeros(len(trees.left), int), items[members]
     links[leaves] = wide.link(layout.BLOCK_LINES * np.arange(len(leaves)), layout.TRIANGLES)
     origins = Origins(np.concatenate([faces for _, faces in meshes]), pieces, members, np.empty((0, 9), int))
-    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0, trees), origins
+    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0, shape), origins
 
 
 def _leaves(boxes: Array, tree_of: Array) -> tuple[binary.BinaryTrees, Array, Array]:
@@ -109,7 +115,7 @@ def encode_field(field: Field, first_line: int) -> tuple[Surfaces, Origins]:
     corners, part = _field_triangles(rows, columns, grid[coarse])
     row, column = np.divmod(corners[..., 0], columns)
     exact = np.stack([x[column], y[row], z[corners[..., 1]]], -1)
-    pieces = cut(exact)
+    pieces = cut(exact, np.zeros_like(part))
     triangles, part = np.r_[exact, pieces.of(exact)].astype(np.float32), np.r_[part, part[pieces.parents]]
     members = _field_blocks(triangles, part, pieces.parents)
     if len(coarse):
@@ -196,7 +202,7 @@ def _field_blocks(triangles: Array, part: Array, parents: Array) -> Array:
     loose = np.r_[whole[part[whole] == GROUND], len(part) - len(parents) : len(part)]
     if len(loose):
         blocks.append(
-            loose[_leaves(_boxes(triangles[loose]), np.unique(part[loose], return_inverse=True)[1])[2]].ravel()
+            loose[_leaves(as_seen(_boxes(triangles[loose])), np.unique(part[loose], return_inverse=True)[1])[2]].ravel()
         )
     return np.concatenate(blocks).reshape(-1, layout.WIDTH)
 
