@@ -69,7 +69,7 @@ def local_point(record: Words, origin: Vector, direction: Vector, distance: tl.t
 @triton.jit
 def cell_along(record: Words, point: Vector, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     cells = bits_of(record[layout.GEOM_CELLS + axis])
-    across = (point[axis] / record[layout.GEOM_HALF + axis] + 1.0) * 0.5 * cells
+    across = ((point[axis] - record[layout.GEOM_CENTRE + axis]) / record[layout.GEOM_HALF + axis] + 1.0) * 0.5 * cells
     cell = tl.minimum(tl.maximum(across.to(tl.int32), 0), cells - 1)
     return cell, across - cell
 
@@ -89,7 +89,8 @@ def face_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vector)
 @triton.jit
 def normal_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vector, direction: Vector) -> Vector:
     """Of unit length and against the ray. A shape too small to have a normal faces the ray squarely."""
-    x, y, z = primitive_normal(bits_of(record[layout.GEOM_KIND]), point, vector_at(record, layout.GEOM_HALF, 1))
+    offset = minus(point, vector_at(record, layout.GEOM_CENTRE, 1))
+    x, y, z = primitive_normal(bits_of(record[layout.GEOM_KIND]), offset, vector_at(record, layout.GEOM_HALF, 1))
     if any_lane(triangle != 0):
         link, slot = triangle >> 3, triangle & 7
         leaf, is_patch = lines + line_start(link), (link & layout.TAG_MASK) != layout.TRIANGLES
