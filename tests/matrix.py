@@ -25,11 +25,15 @@ def engine(backend):
     return importlib.import_module(f"tests.simulators.{backend}").Engine
 
 
+def cell(number, reason):
+    return f"{'refused' if reason.startswith(conformance.REFUSED) else 'skipped'} ({number})"
+
+
 def table(outcomes):
     reasons = list(dict.fromkeys(reason for row in outcomes.values() for reason in row.values() if reason))
     rows = [["backend", *conformance.SCENARIOS], ["---"] * (1 + len(conformance.SCENARIOS))]
     for backend, row in outcomes.items():
-        cells = (f"skipped ({reasons.index(reason) + 1})" if reason else "passes" for reason in row.values())
+        cells = (cell(reasons.index(reason) + 1, reason) if reason else "passes" for reason in row.values())
         rows.append([f"`{backend}`", *cells])
     notes = "".join(f"{number}. {reason}\n" for number, reason in enumerate(reasons, 1))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows) + "\n" + notes + "\n"
@@ -37,11 +41,11 @@ def table(outcomes):
 
 def documented():
     text = PAGE.read_text().partition(START)[2].partition(END)[0]
-    reasons = {f"skipped ({number})": reason for number, reason in re.findall(r"^(\d+)\. (.*)$", text, re.MULTILINE)}
+    reasons = {cell(number, reason): reason for number, reason in re.findall(r"^(\d+)\. (.*)$", text, re.MULTILINE)}
     header, _, *rows = (line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("|"))
     return {
         row[0].strip("`"): {
-            name: None if cell == "passes" else reasons[cell] for name, cell in zip(header[1:], row[1:], strict=True)
+            name: None if text == "passes" else reasons[text] for name, text in zip(header[1:], row[1:], strict=True)
         }
         for row in rows
     }

@@ -57,27 +57,6 @@ def test_mjbatch_gives_the_poses_of_this_step_and_leaves_the_physics_alone():
     assert np.array_equal(watched.bind("qpos"), alone.bind("qpos"))
 
 
-def test_only_the_bodies_in_use_are_read_and_into_the_same_buffers():
-    class Watched(type(backends.create("mujoco", data=stepped(menagerie(), 1)))):
-        def read_poses(self, bodies, out):
-            reads.append(([self.scene.body_names[body] for body in bodies], out.ctypes.data))
-            super().read_poses(bodies, out)
-
-    reads, backend = [], Watched(data=stepped(menagerie()))
-    terrain = backend.scene.select(bodies=["world", "marker"])
-    scan = torchray.HeightScan(terrain, torchray.Mount("tip"), [(0, 0)], max_distance=5)
-    pipeline = torchray.Pipeline(scan, num_envs=3)
-    with torch.inference_mode():
-        first = backend.poses(pipeline)
-    second = backend.poses(pipeline)
-    assert reads[0] == reads[1]
-    assert reads[0][0] == ["tip", "marker"]
-    close(first["body_pos"], second["body_pos"], 0)
-    assert second["body_pos"][:, backend.scene.body_id("arm")].isnan().all()
-    close(scan(second)["height"], scan(backend.poses())["height"], 0)
-    assert reads[2][0] == ["base", "arm", "tip", "marker"]
-
-
 def test_a_state_is_the_callers_to_keep_or_to_change():
     simulator, states = Engine(1), []
     for height in (1, 2, 3):
@@ -86,19 +65,6 @@ def test_a_state_is_the_callers_to_keep_or_to_change():
     close(torch.stack(states)["body_pos"][:, 0, simulator.backend.scene.body_id("probe"), 2], [1, 2, 3])
     states[-1].zero_()
     close(simulator.backend.poses()["body_quat"], (1, 0, 0, 0))
-
-
-def test_poses_for_one_sensor_are_refused_by_another_that_needs_more():
-    backend = backends.create("mujoco", data=stepped(menagerie()))
-    floor = backend.scene.select(bodies=["world"])
-    narrow, seeing, elsewhere = (
-        torchray.HeightScan(seen, torchray.Mount(body), [(0, 0)], max_distance=5)
-        for seen, body in ((floor, "tip"), (backend.scene.select(bodies=["arm"]), "tip"), (floor, "arm"))
-    )
-    for other in (seeing, elsewhere):
-        with pytest.raises(TorchrayError, match=r"leave out the body 'arm'.*backend\.poses"):
-            other(backend.poses(narrow))
-        close(other(backend.poses(narrow, other))["height"], other(backend.poses())["height"], 0)
 
 
 def test_poses_must_be_written_and_not_returned():

@@ -31,5 +31,5 @@ class Backend(ABC):
         Given the modules that will read it, a backend may leave out the bodies that they do not use.
         """
 
-    def _state(self, pos: Tensor, quat: Tensor) -> TensorDict:
+    def _state(self, pos: Tensor, quat: Tensor, *modules: Module) -> TensorDict:
         return TensorDict({"body_pos": pos, "body_quat": quat}, batch_size=[self.num_envs])

@@ -3,6 +3,7 @@
 Each is a small MJCF world whose ranges have a closed form. `check` raises AssertionError where one is missed.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +14,12 @@ from torchray import checks
 from torchray.backends.base import Backend
 from torchray.checks import Array
 from torchray.contract import Support
+from torchray.errors import TorchrayError
 from torchray.patterns import Beams
 from torchray.sensors.lidar import Lidar
 from torchray.sensors.mount import Mount
 
-__all__ = ["SCENARIOS", "TIMESTEP", "WORLD", "Simulator", "check"]
+__all__ = ["FURNISHED", "REFUSED", "SCENARIOS", "TIMESTEP", "WORLD", "Simulator", "check"]
 
 TIMESTEP, GRAVITY = 0.002, 9.81
 RADIUS, WALL, BLOCK_HALF, REACH = 0.1, 3.0, 0.25, 20.0
@@ -37,6 +39,21 @@ WORLD = f"""<mujoco model="conformance">
     </body>
   </worldbody>
 </mujoco>"""
+_CORNERS = " ".join(f"{x} {y} {z}" for x in (-0.2, 0.2) for y in (-0.3, 0.3) for z in (-0.4, 0.4))
+# The same, with a welded body, a mesh geom, a spare mesh of twice the size, and a site.
+FURNISHED = WORLD.replace(
+    "<worldbody>",
+    f"""<asset>
+    <mesh name="small" vertex="{_CORNERS}"/>
+    <mesh name="large" vertex="{_CORNERS}" scale="2 2 2"/>
+  </asset>
+  <worldbody>
+    <geom name="rock" type="mesh" mesh="small" pos="2 -4 2"/>
+    <body name="pillar" pos="2 4 2">
+      <geom name="pillar_geom" type="box" size="0.1 0.5 1" pos="0.1 0 0"/>
+    </body>""",
+).replace('<freejoint name="probe_joint"/>', '<freejoint name="probe_joint"/><site name="eye" pos="0.25 0 0"/>')
+REFUSED = "refused: "
 
 TOLERANCES = {
     # Float32 poses and rays, over a few metres.
@@ -63,7 +80,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def __init__(self, num_envs: int, *, origins: Array | None = None) -> None:
-        """With `origins` [envs, 3], the engine holds each environment that far from the scene's own place."""
+        """With `origins` [envs, 3], the engine holds each environment that far from the scene's own place.
+
+        To run the scenarios that move a body, a mesh or a site, also take `world=WORLD`, the MJCF text to load.
+        """
 
     @abstractmethod
     def step(self) -> None:
@@ -86,16 +106,32 @@ class Simulator(ABC):
     def resize(self, env: int, geom: str, size: Sequence[float]) -> None:
         """Change a box's half extents in one environment. Only "block_geom" is ever changed."""
 
+    def move_body(self, env: int, body: str, pos: Sequence[float]) -> None:
+        """Weld a static body at another place, in one environment."""
+        raise NotImplementedError("the Simulator has no move_body")
+
+    def swap_mesh(self, env: int, geom: str, mesh: str) -> None:
+        """Make a geom show another mesh, in one environment."""
+        raise NotImplementedError("the Simulator has no swap_mesh")
+
+    def move_site(self, env: int, site: str, pos: Sequence[float]) -> None:
+        """Put a site at another place in its body, in one environment."""
+        raise NotImplementedError("the Simulator has no move_site")
+
+    def copied(self) -> "Simulator":
+        """A copy of the engine and its backend, as `copy.deepcopy(self)` gives where the engine can be copied."""
+        raise NotImplementedError("the Simulator has no copied")
+
 
 class _Trial:
     """A simulator, and a sensor on its probe that looks forward and down."""
 
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: Simulator, site: str | None = None) -> None:
         self.simulator, backend = simulator, simulator.backend
         approximate = [name for name, entry in backend.capabilities.items() if entry.support is Support.APPROXIMATE]
         self.sensor = Lidar(
             backend.scene.select(exclude_bodies=["probe"]),
-            Mount("probe"),
+            Mount("probe") if site is None else Mount.from_site(site),
             BEAMS,
             max_distance=REACH,
             allow_approximate=approximate,
@@ -218,18 +254,72 @@ def _ownership(make: Callable[..., Simulator]) -> None:
     _expect("three kept states", [trial.sensor(state)["range"][0, 0, DOWN].item() for state in states], heights)
 
 
-_RUNS = {
-    run.__name__[1:]: run
-    for run in (_fall, _sweep, _tilt, _reset, _independence, _origins, _freshness, _size, _ownership)
-}
+def _furnished(make: Callable[..., Simulator], y: float) -> Simulator:
+    """Three environments, whose probes look along x from (0, y, 2)."""
+    if "world" not in inspect.signature(make).parameters:
+        raise NotImplementedError("the Simulator takes no world")
+    simulator = make(3, world=FURNISHED)
+    for env in range(3):
+        simulator.place(env, "probe", (0, y, 2))
+    return simulator
+
+
+def _moved_static_body(make: Callable[..., Simulator]) -> None:
+    """A welded body that is moved in one environment is seen there."""
+    trial = _Trial(_furnished(make, 4))
+    _expect("a pillar", trial.ranges(FORWARD), 2)
+    trial.simulator.move_body(1, "pillar", (1, 4, 2))
+    _expect("a pillar, moved in environment 1", trial.ranges(FORWARD), [2, 1, 2])
+
+
+def _swapped_mesh(make: Callable[..., Simulator]) -> None:
+    """A geom that is given another mesh in one environment shows it there."""
+    trial = _Trial(_furnished(make, -4))
+    _expect("a rock", trial.ranges(FORWARD), 1.8)
+    trial.simulator.swap_mesh(1, "rock", "large")
+    _expect("a rock, swapped in environment 1", trial.ranges(FORWARD), [1.8, 1.6, 1.8])
+
+
+def _moved_mount(make: Callable[..., Simulator]) -> None:
+    """A sensor goes with the site that it is mounted on."""
+    simulator = _furnished(make, 0)
+    # First, so that an engine without sites can say so.
+    simulator.move_site(0, "eye", (0.25, 0, 0))
+    trial = _Trial(simulator, "eye")
+    _expect("the wall, from a site", trial.ranges(FORWARD), WALL - 0.25)
+    simulator.move_site(1, "eye", (1, 0, 0))
+    _expect("the wall, from a site moved in environment 1", trial.ranges(FORWARD), WALL - np.array([0.25, 1, 0.25]))
+
+
+def _copied_simulator(make: Callable[..., Simulator]) -> None:
+    """A copy's backend follows the copy, and the original's the original."""
+    first = _Trial(make(1))
+    first.simulator.place(0, "probe", (0, 0, 1))
+    _expect("the height", first.ranges(DOWN), 1)
+    second = _Trial(first.simulator.copied())
+    second.simulator.place(0, "probe", (0, 0, 5))
+    _expect("the heights of the original and the copy", np.r_[first.ranges(DOWN), second.ranges(DOWN)], [1, 5])
+
+
+_ALWAYS = (_fall, _sweep, _tilt, _reset, _independence, _origins, _freshness, _size, _ownership)
+# A backend may refuse these changes, with an error that holds this word.
+_REFUSABLE = {_moved_static_body: "pillar", _swapped_mesh: "rock", _moved_mount: "eye", _copied_simulator: "cop"}
+_RUNS = {run.__name__[1:].replace("_", " "): run for run in (*_ALWAYS, *_REFUSABLE)}
 SCENARIOS = {name: run.__doc__ for name, run in _RUNS.items()}
 
 
 def check(simulator: Callable[..., Simulator], scenario: str) -> str | None:
-    """Run one of `SCENARIOS` on a `Simulator` class. Returns None if it passes, or why the engine cannot run it."""
+    """Run one of `SCENARIOS` on a `Simulator` class. Returns None if it passes, or why the engine cannot run it.
+
+    Where the backend refuses a change by name, that is `REFUSED` followed by its error.
+    """
     run = _RUNS[checks.choice("scenario", scenario, SCENARIOS)]
     try:
         run(simulator)
     except NotImplementedError as reason:
         return str(reason)
+    except TorchrayError as error:
+        if run not in _REFUSABLE or _REFUSABLE[run] not in str(error):
+            raise
+        return f"{REFUSED}{error}"
     return None

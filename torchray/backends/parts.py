@@ -8,7 +8,7 @@ import numpy as np
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.scene.description import Attachment, Description
 from torchray.scene.encoding import Encoding
-from torchray.scene.selection import Names
+from torchray.scene.selection import Names, matching
 
 IDENTITY = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
 # The columns of a pose whose quaternion is xyzw, in our order.
@@ -64,6 +64,8 @@ def assemble(
 
 
 def varied(scene: Scene, envs: int, geoms: Names) -> Scene:
-    """With no such geoms it stays a plain scene, which serves any number of environments."""
-    result = scene.with_variables(num_envs=envs, geoms=geoms)
-    return result if result.variables and result.variables.geoms else scene
+    """A scene that a backend follows. `geoms` vary from the start, and others once they are found to differ."""
+    followed = scene.followed(envs)
+    assert followed.variables is not None
+    followed.variables.widen(matching("geom", geoms, scene.geom_names).nonzero()[0])
+    return followed

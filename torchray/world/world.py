@@ -30,11 +30,6 @@ class Held(NamedTuple):
     due: Tensor
 
 
-def leave_out(body_pos: Tensor, bodies: frozenset[int]) -> None:
-    """Marks poses that lack these bodies, so that a module that needs one refuses them and does not just miss it."""
-    vars(body_pos)["_left_out"] = bodies
-
-
 def world_of(scene: Scene, kernel: str = "auto", allow_approximate: Iterable[str] = ()) -> "World":
     return (World if require_scene(scene).description.native is None else NativeWorld)(scene, kernel, allow_approximate)
 
@@ -125,12 +120,6 @@ class World(DeviceModule):
             if tensor.device != self.device:
                 raise TorchrayError(
                     f"{name} is on {tensor.device} and the module on {self.device}; move one with .to()"
-                )
-        if not torch.compiler.is_compiling():
-            for body in self.bodies_read.intersection(getattr(inputs["body_pos"], "_left_out", ())):
-                raise TorchrayError(
-                    f"these poses leave out the body {self.scene.body_names[body] or body!r}; "
-                    "give backend.poses() every module that will read them, or none"
                 )
         return Poses(inputs["body_pos"], inputs["body_quat"], self.variants)
 

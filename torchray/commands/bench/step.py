@@ -148,7 +148,7 @@ class Step:
     def segments(self) -> dict[str, Run]:
         """Each runs eagerly, on what the one before it gave."""
         pipeline, envs, state = copy.deepcopy(self.pipeline), self.case.envs, self._state()
-        ((inputs, poses),), (lane,), upload = pipeline.accept(state), pipeline.lanes, self.backend.upload(self.arena)
+        ((inputs, poses),), (lane,), upload = pipeline.accept(state), pipeline.lanes, self.backend.upload
         sensor, scene = lane.sensor, lane.sensor.world.scene
         rays = sensor.aim(sensor.rig.place(poses, envs, None), None).rays
         plain, empty = (world_of(seen).to(self.device) for seen in (scene, scene.select(geoms=[])))
@@ -168,7 +168,7 @@ class Step:
 
         stacked = through_stages()
         segments: dict[str, Run] = {
-            "pose assembly": lambda: self.backend.read_poses(upload.bodies, upload.begin()[0]),
+            "pose assembly": lambda: self.backend.read_poses(upload.bodies, upload.begin()),
             "pose upload": upload.finish,
             "bounds update": lambda: plain.cast(["distance"], poses, no_ray),
             "ray generation": lambda: empty.cast(["distance", "hit"], poses, rays),
