@@ -307,7 +307,10 @@ class Scene:
         return f"Scene({self.selection.sum()} of {len(self.selection)} geoms, {len(self.body_names)} bodies)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Scene":
-        return self
+        """It shares the variables, unless their backend is copied too."""
+        if self.variables is None:
+            return self
+        return Scene(self.encoding, self.selection, memo.get(id(self.variables), self.variables))
 
     def __getstate__(self) -> dict[str, Any]:
         return {
