@@ -1,6 +1,8 @@
 """What every backend is."""
 
+import copy
 from abc import ABC, abstractmethod
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict
@@ -9,8 +11,11 @@ from torch.nn import Module
 
 from torchray import checks
 from torchray.contract import Capabilities
+from torchray.errors import TorchrayError
 from torchray.scene.scene import Scene, require_scene
+from torchray.world import joining
 from torchray.world.support import capabilities
+from torchray.world.world import World
 
 
 class Backend(ABC):
@@ -28,8 +33,26 @@ class Backend(ABC):
     def poses(self, *modules: Module) -> TensorDict:
         """A new state with "body_pos" and "body_quat" as they are now. It is the caller's: no later call changes it.
 
-        Given the modules that will read it, a backend may leave out the bodies that they do not use.
+        Those of `modules` that were built on a copy of `scene` see the simulator's world from now on.
         """
 
     def _state(self, pos: Tensor, quat: Tensor, *modules: Module) -> TensorDict:
-        return TensorDict({"body_pos": pos, "body_quat": quat}, batch_size=[self.num_envs])
+        entries, variables = {"body_pos": pos, "body_quat": quat}, self.scene.variables
+        for module in modules:
+            if not isinstance(module, Module):
+                raise TorchrayError(f"poses takes the modules that will read them; got {type(module).__name__}")
+            for world in [part for part in module.modules() if isinstance(part, World)]:
+                world.meet(variables)
+        if variables is not None and joining.varies(variables):
+            entries[joining.key_of(variables)] = pos.new_empty(self.num_envs, 0)
+        return TensorDict(entries, batch_size=[self.num_envs])  # type: ignore[arg-type]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy follows another simulator, so it has variables of its own."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        if self.scene.variables is not None:
+            joining.fork(self.scene.variables, memo)
+        with torch.inference_mode(False):
+            state: Any = copy.deepcopy(self.__getstate__(), memo)
+        getattr(twin, "__setstate__", vars(twin).update)(state)
+        return twin

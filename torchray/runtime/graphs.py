@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.world import joining
 
 Step = Callable[[], Any]
 # Kernels compile and libraries pick their algorithms in these, which a capture does not allow.
@@ -68,7 +69,8 @@ class CapturedStep:
         self._reads -= {key for module in step.modules() for key in getattr(module, "out_keys", ())}
 
     def __call__(self, state: TensorDictBase) -> Any:
-        for key in self._reads - self._inputs.keys():
+        worlds = {key for key in state.keys(True, True) if joining.is_key(key if isinstance(key, str) else key[-1])}
+        for key in (self._reads | worlds) - self._inputs.keys():
             if state.get(key, None) is not None:
                 raise TorchrayError(
                     f"the graph would ignore {key!r}, which the example lacked; capture with a state that has it"

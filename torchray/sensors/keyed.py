@@ -12,6 +12,7 @@ from torchray.clock import TIME_KEYS
 from torchray.contract.protocols import Key as Key
 from torchray.errors import TorchrayError
 from torchray.settings import Configured
+from torchray.world import joining
 
 Tensors = dict[str, Tensor]
 MASKS = ("fresh", "valid")
@@ -77,8 +78,8 @@ class KeyedModule(Configured, TensorDictModuleBase):
             raise TorchrayError(f"expected a TensorDict with the keys {self.in_keys}; got {type(state).__name__}")
         if len(state.batch_size) != 1:
             raise TorchrayError(f"the state needs batch_size=[envs]; got {list(state.batch_size)}")
-        inputs = {}
-        for name, key in self.reads(source).items():
+        inputs, reads = {}, self.reads(source)
+        for name, key in reads.items():
             if only is not None and name not in only:
                 continue
             value = state.get(key, None)
@@ -89,6 +90,11 @@ class KeyedModule(Configured, TensorDictModuleBase):
                 raise TorchrayError(
                     f"the state has no {key!r}; add it, or name another key with keys={{{name!r}: ...}}"
                 )
+        if only is None or "body_pos" in only:
+            # A backend names its world beside its poses.
+            nest = as_tuple(reads.get("body_pos", "body_pos"))[:-1]
+            beside = state.get(nest) if nest else state
+            inputs.update({key: beside.get(key) for key in beside.keys() if joining.is_key(key)})  # noqa: SIM118
         return inputs
 
     def store(self, state: TensorDictBase, outputs: Mapping[Any, Tensor]) -> TensorDictBase:

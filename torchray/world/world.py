@@ -14,13 +14,19 @@ from torchray.kernels import KERNELS
 from torchray.module import DeviceModule, by_row, differentiated
 from torchray.ops import rays as in_torch
 from torchray.scene.scene import Scene, require_scene
-from torchray.world import gradients
+from torchray.scene.variables import Variables
+from torchray.world import gradients, joining
 from torchray.world.support import capabilities
 from torchray_kernels import layout
 from torchray_kernels.query import Geometry, Poses, Rays
 
 POSE_KEYS = ("body_pos", "body_quat")
 Tensors = dict[str, Tensor]
+_OTHER_WORLD = "these poses come from a backend whose world varies, and this module was built on another scene"
+_REMEDY = (
+    "Build it on backend.scene; or, if its scene is a copy of that, get the poses with backend.poses(module). "
+    'To cast into its own scene all the same, give it state.select("body_pos", "body_quat")'
+)
 
 
 class Held(NamedTuple):
@@ -37,11 +43,13 @@ def world_of(scene: Scene, kernel: str = "auto", allow_approximate: Iterable[str
 class World(DeviceModule):
     """Its geometry belongs to the scene, which hands the same tensors to every world on a device."""
 
+    variables: Any
+    joined = False  # whether it has left the scene that it was built on for a backend's
+
     def __init__(self, scene: Scene, kernel: str, allow_approximate: Iterable[str]) -> None:
         super().__init__()
         self.scene, self.kernel = scene, checks.choice("kernel", kernel, KERNELS)
         description = scene.description
-        self.variables: Any = scene.variables
         self.num_bodies = len(scene.body_names)
         self.body_moves = self.own(torch.from_numpy(~description.body_static))
         moves = ~description.body_static[description.body][scene.selection]
@@ -57,7 +65,51 @@ class World(DeviceModule):
             "hfield": "hfield" in kinds,
         }
         self.require("native_geometry", "device_output", *compress(used, used.values()))
+        self.take_variables()
+
+    def take_variables(self) -> None:
+        # Only those that it was built on are a submodule, since a pickle is rebuilt on that scene.
+        if not self.joined:
+            self.built_on = self.scene.variables
+        vars(self)["variables"] = self.scene.variables
+        self.key = "" if self.variables is None else joining.PREFIX + self.variables.token
         self.bind()
+
+    def meet(self, variables: Variables | None) -> None:
+        """Poses come from a backend with these variables. If it was built on a copy of that scene, it joins them."""
+        own = self.variables
+        if variables is None or variables is own:
+            return
+        if own is not None and joining.varies(own):
+            may_leave = own.followed or self.joined
+        elif joining.varies(variables):
+            may_leave = True
+        else:
+            return
+        if may_leave and joining.alike(self.scene.description, variables.encoding.description):
+            if self.is_captured:
+                raise UnsupportedError(_OTHER_WORLD + ", and a CUDA graph has been captured with it. " + _REMEDY)
+            if own is not None:
+                own.worlds.discard(self)
+            self.scene, self.joined = Scene(variables.encoding, self.scene.selection, variables.to(self.device)), True
+            self.take_variables()
+        elif not joining.is_as_described(variables):
+            raise TorchrayError(f"{_OTHER_WORLD}. {_REMEDY}")
+
+    def _check_source(self, inputs: Mapping[str, Tensor]) -> None:
+        keys = [key for key in inputs if joining.is_key(key)]
+        if self.key in keys or not (keys or self.joined):
+            return
+        if keys:
+            variables = None if torch.compiler.is_compiling() else joining.named(keys[-1])
+            if variables is None:
+                raise TorchrayError(f"{_OTHER_WORLD}. {_REMEDY}")
+            self.meet(variables)
+        elif self.variables.encoded is not None or self.variables.frames:
+            raise TorchrayError(
+                "this module sees the changed world of a backend whose poses it has read, and these are not from it; "
+                "get them with backend.poses(module), or build a module for each backend"
+            )
 
     def bind(self) -> None:
         """Take the scene's tensors. Its variables call this again when more geoms come to vary."""
@@ -97,14 +149,12 @@ class World(DeviceModule):
         self.check_envs(envs)
 
     def check_envs(self, envs: int | None) -> None:
-        if (
-            self.variables is not None
-            and self.variables.encoded is not None
-            and envs not in (None, self.variables.num_envs)
-        ):
+        held = envs is not None and self.variables is not None and self.variables.encoded is not None
+        if held and envs != self.variables.num_envs:
             raise TorchrayError(f"the scene's variables are for {self.variables.num_envs} environments, not {envs}")
 
     def poses(self, inputs: Mapping[str, Tensor], envs: int) -> Poses:
+        self._check_source(inputs)
         self.check_envs(envs)
         if "body_pos" not in inputs:
             return Poses(variants=self.variants)
@@ -149,6 +199,8 @@ class World(DeviceModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
+        if self.joined:
+            self.variables.to(self.device)
         self.require()
         self.bind()
         return self
@@ -159,8 +211,7 @@ class World(DeviceModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.variables = self.scene.variables
-        self.bind()
+        self.take_variables()
 
 
 class NativeWorld(World):

@@ -1,0 +1,165 @@
+"""Sensors and backends that were copied, loaded or built apart see one world, or say that they cannot."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import torchray
+from tests import changes
+from tests.helpers import close, free_body, scene_of
+from torchray import TorchrayError, UnsupportedError, backends
+
+WORLD = '<body name="shelf" pos="3 0 0"><geom name="crate" type="box" size="0.5 1 1"/></body>'
+BEAM = torchray.patterns.Beams([[0.0]], [[0.0]])
+
+
+def scene():
+    return scene_of(WORLD + free_body("cart", '<geom size="0.1" pos="0 0 9"/>'))
+
+
+def lidar(seen, body="cart", **options):
+    return torchray.Lidar(seen, torchray.Mount(body), BEAM, max_distance=9, **options)
+
+
+class Simulator:
+    """Its backend reads a view of `rows`: the shelf and the cart of two environments."""
+
+    def __init__(self):
+        self.rows = torch.tensor([[3.0, 0, 0, 1, 0, 0, 0, 0], [0, 0, 0, 1, 0, 0, 0, 0]]).repeat(2, 1, 1)
+        self.backend = self.backend_on(self.rows[..., :7])
+
+    def backend_on(self, source):
+        return backends.create("tensors", scene=scene(), source=source, bodies=["shelf", "cart"], quat_order="wxyz")
+
+    def shelve(self, x):
+        self.rows[1, 0, 0] = x
+        return self.backend.poses()
+
+
+def ranges(sensor, state):
+    return sensor(state)["range"].flatten()
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_copied_simulator_has_a_world_of_its_own(duplicate, order, changed):
+    first = Simulator()
+    seen = first.backend.scene.select(geoms="crate")
+    sensor = torchray.Pipeline(lidar(seen), num_envs=2)
+    first.shelve(4 if changed else 3)
+    second, its_sensor, its_scene = duplicate([first, sensor, seen][::order])[::order]
+    close(ranges(its_sensor, second.backend.poses()), [2.5, 3.5 if changed else 2.5])
+    # Without the key that would let a sensor find the backend.
+    ours, theirs = (each.shelve(x).select("body_pos", "body_quat") for each, x in ((first, 5), (second, 6)))
+    for reader in (sensor, copy.deepcopy(sensor)):
+        close(ranges(reader, ours), [2.5, 4.5])
+    for reader in (its_sensor, lidar(its_scene)):
+        close(ranges(reader, theirs), [2.5, 5.5])
+
+
+def test_a_copy_whose_source_would_read_the_original_says_so():
+    simulator = Simulator()
+    for source in (lambda: simulator.rows[..., :7], torch.from_numpy(simulator.rows.numpy()[..., :7])):
+        twin = copy.deepcopy(simulator.backend_on(source))
+        with pytest.raises(UnsupportedError, match="is a copy"):
+            twin.poses()
+
+
+@pytest.mark.parametrize("origin", ["plain", "loaded", "loaded after a change"])
+@pytest.mark.parametrize("holder", ["sensor", "pipeline", "arena", "ring"])
+def test_a_sensor_from_a_copy_of_the_scene_sees_the_changed_world(origin, holder):
+    simulator = Simulator()
+    simulator.shelve(7 if origin == "loaded after a change" else 3)
+    module = lidar(scene()) if origin == "plain" else lidar(simulator.backend.scene)
+    module = module if holder == "sensor" else torchray.Pipeline(module, num_envs=2)
+    module = pickled(torchray.Arena({"range": module}, num_envs=2) if holder == "arena" else module)
+    ring = torchray.FrameRing(module) if holder == "ring" else None
+    for x in (4, 5):
+        state = simulator.shelve(x).clone()
+        if ring:
+            with ring.produce(state) as frame:
+                close(frame["range"].flatten(), [2.5, x - 0.5])
+        else:
+            for reader in (module, pickled(module), copy.deepcopy(module)):
+                close(reader(state.copy())["observation" if holder == "arena" else "range"].flatten(), [2.5, x - 0.5])
+
+
+def test_nested_poses_name_their_world_too():
+    simulator = Simulator()
+    state = simulator.shelve(4)
+    sensor = lidar(scene(), keys={name: ("sim", name) for name in ("body_pos", "body_quat")})
+    close(ranges(sensor, state.empty().set("sim", state)), [2.5, 3.5])
+
+
+def test_an_unchanged_world_gives_poses_alone_and_binds_no_sensor():
+    simulator, sensor = Simulator(), lidar(scene())
+    states = torch.cat([simulator.backend.poses(sensor) for _ in range(3)])
+    assert set(states.keys()) == {"body_pos", "body_quat"}
+    simulator.shelve(4)
+    close(ranges(sensor, states), 2.5)
+
+
+def test_states_of_a_changed_world_stack():
+    simulator = Simulator()
+    states = torch.stack([simulator.shelve(x) for x in (4, 5)])
+    close(ranges(lidar(scene()), states[0]), [2.5, 4.5])
+
+
+def test_a_sensor_that_cannot_join_refuses_a_changed_world():
+    simulator = Simulator()
+    wider = scene_of(WORLD.replace("0.5 1 1", "0.5 2 1") + free_body("cart", '<geom size="0.1" pos="0 0 9"/>'))
+    sensors = [lidar(wider), lidar(scene().with_variables(num_envs=2, geoms="crate"))]
+    simulator.backend.scene.variables.widen([0])
+    for sensor in sensors:
+        close(ranges(sensor, simulator.backend.poses(sensor)), 2.5)
+    state = simulator.shelve(4)
+    for sensor in sensors:
+        with pytest.raises(TorchrayError, match=r"Build it on backend\.scene"):
+            sensor(state)
+        close(ranges(sensor, state.select("body_pos", "body_quat")), 2.5)
+
+
+def test_a_sensor_does_not_take_one_backends_world_to_another():
+    changed, unchanged, sensor = Simulator(), Simulator(), lidar(scene())
+    close(ranges(sensor, changed.shelve(4)), [2.5, 3.5])
+    with pytest.raises(TorchrayError, match="not from it"):
+        sensor(unchanged.backend.poses())
+    close(ranges(sensor, unchanged.backend.poses(sensor)), 2.5)
+
+
+def test_a_cloned_state_for_one_sensor_serves_another():
+    simulator = Simulator()
+    seeing = lidar(simulator.backend.scene, "world")
+    narrow = lidar(simulator.backend.scene.select(geoms="crate"), "world")
+    simulator.rows[:, 1, :3] = torch.tensor([1.0, 0, -9])
+    close(ranges(seeing, simulator.backend.poses(narrow).clone()), 0.9)
+
+
+@pytest.mark.slow
+def test_a_compiled_sensor_joins_or_refuses():
+    simulator = Simulator()
+    own, loaded = (
+        torch.compile(each, backend="aot_eager", fullgraph=True)
+        for each in (lidar(simulator.backend.scene), pickled(lidar(simulator.backend.scene)))
+    )
+    for sensor in (own, loaded):
+        close(ranges(sensor, simulator.backend.poses()), 2.5)
+    close(ranges(own, simulator.shelve(4).clone()), [2.5, 3.5])
+    with pytest.raises(Exception, match="built on another scene"):
+        loaded(simulator.backend.poses())
+    close(ranges(loaded, simulator.backend.poses(loaded)), [2.5, 3.5])
+    close(ranges(loaded, simulator.shelve(5)), [2.5, 4.5])
+
+
+@pytest.mark.parametrize("module", changes.PAGES)
+def test_the_tables_of_changes_in_the_docs_are_current(module):
+    path, package = changes.PAGES[module]
+    pytest.importorskip(package, reason=f"{package} is not installed")
+    assert changes.page(module) == (changes.DOCS / path).read_text(), "run python -m tests.changes"
