@@ -193,3 +193,36 @@ def test_branches_are_groups_of_one_run(env, backend):
         close(observations["now"], expected[:, -1].reshape(ENVS, -1), 1e-4)
     with pytest.raises(TorchrayError, match="run by the RayObservations"):
         views(backend.poses())
+
+
+class TimingOut(Corridor):
+    def step(self, actions):
+        observations, rewards, dones, _ = super().step(actions)
+        self.extras = {"time_outs": dones.bool(), "final_obs": observations.clone()}
+        return observations.clone(), rewards, dones, self.extras
+
+
+def test_the_final_observation_of_an_episode_has_its_last_reading():
+    env = TimingOut()
+    backend = backends.create("mujoco", data=env.carts.datas)
+    wrapped = RayObservations(env, {"rays": remembering(backend)}, poses=backend)
+    for _ in range(3):
+        observations, _, dones, extras = wrapped.step(PUSH)
+    assert dones[0]
+    close(extras["final_obs"]["rays"][0], env.histories[-1][0].ravel())
+    assert not torch.equal(extras["final_obs"]["rays"][0], observations["rays"][0])
+    assert "rays" not in env.extras["final_obs"]
+
+
+def test_sac_trains_through_time_outs():
+    runners = pytest.importorskip("rsl_rl.runners.off_policy_runner", reason="this rsl_rl has no SAC")
+    env = TimingOut()
+    backend = backends.create("mujoco", data=env.carts.datas)
+    config = settings(["x", "rays"], distribution_cfg={"class_name": "SquashedGaussianDistribution"})
+    config["critic"] = {"class_name": "QMLPModel", "hidden_dims": [8]}
+    sizes = {"num_updates": 2, "batch_size": 8, "num_warmup_transitions": 9, "replay_buffer_capacity": 99}
+    config["algorithm"] = {"class_name": "SAC", **sizes}
+    runner = runners.OffPolicyRunner(RayObservations(env, {"rays": remembering(backend)}, poses=backend), config)
+    before = runner.alg.actor.mlp[0].weight.clone()
+    runner.learn(3)
+    assert (runner.alg.actor.mlp[0].weight != before)[:, 1:].any()

@@ -77,6 +77,10 @@ class RayObservations(VecEnv):
         if not self._latest:
             self.get_observations()
         observations, rewards, dones, extras = self._env.step(actions)
+        if extras.get("final_obs") is not None:
+            # The poses at which an episode ended are gone, so its last reading stands in for the one there.
+            final = {**extras["final_obs"], **self._latest}
+            extras = {**extras, "final_obs": TensorDict(final, batch_size=[self._env.num_envs])}
         self._sense(dones.bool())
         return self._joined(observations), rewards, dones, extras
 

@@ -39,7 +39,7 @@ def pipelines_of(producers: Iterable[Pipeline | Arena]) -> list[Pipeline]:
 
 
 def pose_reader(poses: Poses, producers: Iterable[Pipeline | Arena], envs: int) -> Callable[[], TensorDictBase]:
-    """A function that gives the current state. A backend is asked only for the bodies in use."""
+    """A function that gives the current state."""
     if isinstance(poses, Backend):
         if poses.num_envs != envs:
             raise TorchrayError(
