@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import torchray
-from tests import zoo
-from tests.helpers import DOWN, X, close
+from tests import changes, zoo
+from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, X, close
 from torchray import TorchrayError, UnsupportedError
 
 drake = pytest.importorskip("pydrake.all", reason="drake is not installed")
@@ -148,32 +148,82 @@ def test_a_plants_context_serves_as_the_diagrams_does():
     close(distances(backend, (0, 0, 0), X), 2.5)
 
 
-def test_sizes_follow_each_context_and_other_differences_are_refused():
-    rig = Rig()
-    post = rig.show("post", drake.Capsule(0.5, 1))
-    backend = rig.finish(2, variable_geoms="post")
-    rig.change(1, post, drake.Capsule(0.25, 3))
-    close(distances(backend, (0, 0, 5), DOWN)[:, 0], [4, 3.25])
-    with pytest.raises(TorchrayError, match="environments 0 and 1 differ in the shape of 'post'"):
-        rig.backend()
-    rig.change(1, post, drake.Capsule(0.5, 1), drake.RigidTransform([1, 0, 0]))
-    with pytest.raises(TorchrayError, match="differ in the pose of 'post'"):
-        rig.backend(variable_geoms="post")
-    rig.change(1, post, drake.Sphere(1))
-    with pytest.raises(UnsupportedError, match="'post' is no longer a capsule in environment 1"):
-        backend.poses()
+def cube(half):
+    text = zoo.obj_text(CUBE_VERTICES * half, CUBE_FACES)
+    return drake.Mesh(drake.InMemoryMesh(mesh_file=drake.MemoryFile(text, ".obj", "cube")))
 
 
-def test_a_weld_that_differs_between_contexts_is_refused():
-    rig = Rig()
-    table = rig.body("table")
-    rig.show("top", drake.Box(1, 1, 1), table)
-    frame = rig.plant.AddFrame(drake.FixedOffsetFrame("at", rig.plant.world_frame(), drake.RigidTransform([3, 0, 0])))
-    rig.plant.WeldFrames(frame, table.body_frame())
-    close(distances(rig.finish(2), (0, 0, 0), X), 2.5)
-    frame.SetPoseInParentFrame(rig.contexts[1], drake.RigidTransform([4, 0, 0]))
-    with pytest.raises(TorchrayError, match="where 'table' is welded"):
-        rig.backend()
+class Table(Rig):
+    """A ball and a mesh, both 1 high, on a welded body in each of three environments."""
+
+    def __init__(self):
+        super().__init__()
+        table = self.body("table")
+        self.ball, self.rock = self.show("ball", drake.Sphere(1), table), self.show("rock", cube(1), table, (5, 0, 0))
+        self.show("far", drake.Sphere(1), pos=(0, 9, 0))
+        self.at = self.plant.AddFrame(drake.FixedOffsetFrame("at", self.plant.world_frame(), drake.RigidTransform()))
+        self.plant.WeldFrames(self.at, table.body_frame())
+        self.finish(3)
+        self.change(2, self.rock, cube(2))
+        self.source, self.geometry = self.plant.get_source_id(), self.graph.GetMyMutableContextFromRoot(self.roots[1])
+
+    def add(self):
+        new = drake.GeometryInstance(drake.RigidTransform(), drake.Sphere(2), "ball2")
+        new.set_perception_properties(drake.PerceptionProperties())
+        return self.graph.RegisterGeometry(self.geometry, self.source, self.graph.world_frame_id(), new)
+
+
+UP = drake.RigidTransform([0, 0, 1])
+# What is done in environment 1, and then the distances down to the ball and the mesh there.
+TRIALS = {
+    "`ChangeShape` to another size": (lambda rig: rig.change(1, rig.ball, drake.Sphere(2)), [3, 4]),
+    "`ChangeShape` to another pose": (lambda rig: rig.change(1, rig.ball, drake.Sphere(1), UP), [3, 4]),
+    "`ChangeShape` to a known mesh": (lambda rig: rig.change(1, rig.rock, cube(2)), [4, 3]),
+    "`ChangeShape` to a new mesh": (lambda rig: rig.change(1, rig.rock, cube(3)), [4, 2]),
+    "`ChangeShape` to another kind": (lambda rig: rig.change(1, rig.ball, drake.Box(1, 1, 1)), None),
+    "`RemoveGeometry`, `RemoveRole`": (
+        lambda rig: (
+            rig.graph.RemoveGeometry(rig.geometry, rig.source, rig.ball),
+            rig.graph.RemoveRole(rig.geometry, rig.source, rig.rock, drake.Role.kPerception),
+        ),
+        [20, 20],
+    ),
+    "`RegisterGeometry`, `AssignRole` before the backend is made": (Table.add, [3, 4]),
+    "`RegisterGeometry`, `AssignRole` afterwards": (Table.add, [3, 4]),
+    "`SetPoseInParentFrame` of a weld's frame": (lambda rig: rig.at.SetPoseInParentFrame(rig.contexts[1], UP), [3, 3]),
+}
+
+
+@pytest.mark.parametrize("row", changes.rows("backends.drake"), ids=lambda row: row.what)
+def test_each_change_is_as_listed_and_all_but_a_new_kind_are_followed_from_the_start(row):
+    rig, (change, expected) = Table(), TRIALS[row.what]
+
+    def check(backend):
+        close(distances(backend, [(0, 0, 5), (5, 0, 5)], DOWN), [[4, 4], expected, [4, 3]])
+        assert backend.scene.geom_names.index("far") not in backend.scene.variables.geoms
+
+    early = rig.backend()
+    change(rig)
+    with changes.as_listed(row, "'(ball|ball2|rock)'"):
+        check(rig.backend() if "before" in row.what else early)
+    if expected:
+        check(rig.backend())
+
+
+def test_geometry_with_the_perception_role_alone_is_followed():
+    rig = Table()
+    ball, backend = rig.add(), rig.backend()
+    rig.change(1, ball, drake.Sphere(3))
+    close(distances(backend, (0, 0, 5), DOWN)[:, 0], [4, 2, 4])
+
+
+def test_a_sensor_goes_with_a_welded_body():
+    rig = Table()
+    backend, beam = rig.backend(), torchray.patterns.Beams([[np.pi / 2]], [[0.0]])
+    lidar = torchray.Lidar(backend.scene.select(geoms="far"), torchray.Mount("table"), beam, max_distance=20)
+    for y in (2, 0):
+        rig.at.SetPoseInParentFrame(rig.contexts[1], drake.RigidTransform([0, y, 0]))
+        close(lidar(backend.poses())["range"].flatten(), [8, 8 - y, 8])
 
 
 def test_what_cannot_be_cast_is_refused_until_excluded(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial import ConvexHull
 
 import torchray
-from tests import zoo
+from tests import changes, zoo
 from tests.helpers import DOWN, X, close
 from torchray import TorchrayError, UnsupportedError
 
@@ -152,11 +152,63 @@ def test_reading_poses_leaves_the_physics_as_it_is(tmp_path):
 )
 def test_size_overrides_are_followed(kind, size, reach):
     xml = small(f'<geom name="it" type="{kind}" size="{" ".join(["1"] * len(size))}"/>')
-    model, data, backend = built(xml, variable_geoms="it")
+    model, data, backend = built(xml)
     model.get_geom("it").set_size_override(data, np.array([size, np.multiply(size, 2)], np.float32))
     close(zoo.seen(backend.scene, backend.poses(), (0, 0, 5), DOWN)["distance"][:, 0], [5 - reach, 5 - 2 * reach])
-    with pytest.raises(TorchrayError, match="'it' has a size override; name it in variable_geoms"):
-        torchray.backends.create("motrix", model=model, data=data, geometry="collision")
+    later = torchray.backends.create("motrix", model=model, data=data, geometry="collision")
+    close(zoo.seen(later.scene, later.poses(), (0, 0, 5), DOWN)["distance"][:, 0], [5 - reach, 5 - 2 * reach])
+
+
+@pytest.mark.parametrize("row", changes.rows("backends.motrix"), ids=lambda row: row.what)
+def test_each_change_is_as_listed(row):
+    corners = " ".join(f"{x} {y} {z}" for x in (-1, 1) for y in (-1, 1) for z in (-1, 1))
+    meshes = "".join(f'<mesh name="m{n}" vertex="{corners}" scale="{n} {n} {n}"/>' for n in (1, 2))
+    geoms = '<geom name="rock" type="mesh" mesh="m1"/><geom name="ball" size="0.5"/><geom size="1" pos="9 0 0"/>'
+    world = motrixsim.msd.from_str(small(f'<body name="it" mocap="true">{geoms}</body>', meshes))
+    variants = motrixsim.msd.GeometryMeshVariantSet()
+    variants.name, variants.meshes = "set", ["m1", "m2"]
+    world.mesh_variant_sets["set"], world.hierarchy.bodies[0].link.geoms[0].mesh_variant_set = variants, "set"
+    model = world.build()
+    data, rock, ball = motrixsim.SceneData(model, batch=[2]), model.get_geom("rock"), model.get_geom("ball")
+    backend = torchray.backends.create("motrix", model=model, data=data, world=world)
+
+    def grow():
+        ball.set_size_override(data, np.float32([[0.5], [2]]))
+
+    def reset():
+        grow()
+        backend.poses()
+        data.reset(model)
+
+    raised = np.float32([[0, 0, z, 0, 0, 0, 1] for z in (0, 1)])
+    shapes, boxes = rock.get_shape_override(data), np.full(2, int(motrixsim.Shape.Cuboid))
+    change, top, variable = {
+        "`Mocap.set_pose`": (lambda: model.get_body("it").mocap.set_pose(data, raised), 2, ()),
+        "`set_size_override`": (grow, 2, (1,)),
+        "`set_shape_override` to a mesh variant": (
+            lambda: rock.set_shape_override(data, shapes, variant=np.arange(2)),
+            2,
+            (0,),
+        ),
+        "`set_shape_override` to another kind": (
+            lambda: ball.set_shape_override(data, boxes, np.ones((2, 3), np.float32)),
+            0,
+            (),
+        ),
+        "`SceneData.reset`": (reset, 1, (1,)),
+    }[row.what]
+    change()
+    with changes.as_listed(row, "'ball'"):
+        close(zoo.seen(backend.scene, backend.poses(), (0, 0, 5), DOWN)["distance"][:, 0], [4, 5 - top])
+    assert backend.scene.variables.geoms == variable
+
+
+def test_a_users_size_is_kept_until_the_simulator_changes_it():
+    model, data, backend = built(BALL, variable_geoms="skin")
+    backend.scene.set_geom("skin", size=(1, 0, 0))
+    close(zoo.seen(backend.scene, backend.poses(), (0, 0, 0), X)["distance"], 2)
+    model.get_geom("skin").set_size_override(data, np.float32([[0.5], [2]]))
+    close(zoo.seen(backend.scene, backend.poses(), (0, 0, 0), X)["distance"][:, 0], [2, 1])
 
 
 def test_a_shape_override_is_refused():
@@ -171,7 +223,7 @@ def test_a_shape_override_is_refused():
 
 
 @pytest.mark.parametrize("geometry", ["visual", "collision"])
-def test_sdf_geoms_and_mesh_variants_are_refused_until_excluded(tmp_path, geometry):
+def test_sdf_geoms_and_the_hulls_of_mesh_variants_are_refused_until_excluded(tmp_path, geometry):
     geoms = '<geom name="field" type="mesh" mesh="ell"/><geom name="varied" type="mesh" mesh="ell"/>'
     world = motrixsim.msd.from_file(zoo.write(tmp_path, world=geoms))
     variants = motrixsim.msd.GeometryMeshVariantSet()
@@ -182,7 +234,7 @@ def test_sdf_geoms_and_mesh_variants_are_refused_until_excluded(tmp_path, geomet
     model = world.build()
     options = {"model": model, "data": motrixsim.SceneData(model), "world": world, "geometry": geometry}
     scene = torchray.backends.create("motrix", **options).scene
-    for name, kind in (("field", "sdf"), ("varied", "mesh variant set")):
+    for name, kind in (("field", "sdf"), ("varied", "mesh variant set"))[: 1 + (geometry == "collision")]:
         with pytest.raises(UnsupportedError, match=f"'{name}' is of kind '{kind}'"):
             torchray.RayCast(scene, max_distance=1)
         scene = scene.select(exclude_geoms=name)

@@ -1,6 +1,8 @@
 """Every declared layout against MuJoCo's own poses and rays, and real Newton."""
 
 import itertools
+import sys
+import types
 
 import mujoco
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 import torchray
-from tests import zoo
+from tests import changes, zoo
 from tests.helpers import X, close, free_body, scene_of
 from torchray import TorchrayError
 
@@ -175,3 +177,50 @@ def test_newtons_articulated_worlds_agree_with_mj_ray_while_two_states_swap(tmp_
         newton.eval_fk(model, wp.array(joint_q.ravel(), dtype=float, device="cpu"), model.joint_qd, states[1])
         states.reverse()
         assert len(zoo.agrees_with_mujoco(scene, backend.poses(), reference, datas)) == reference.ngeom
+
+
+@pytest.mark.parametrize("row", changes.rows("backends.tensors"), ids=lambda row: row.what)
+def test_each_change_is_as_listed(row, device):
+    lid = '<body name="lid" pos="-1 0 0"><geom name="lid" size="0.5"/></body>'
+    fixed = f'<geom size="1" pos="0 9 0"/><body name="shelf" pos="5 0 0">{lid}</body>'
+    scene = scene_of(fixed + free_body("ball", '<geom name="skin" size="0.5"/>'))
+    scene = scene.with_variables(num_envs=2, geoms="skin")
+    source = [torch.tensor([[5.0, 0, 0, 1, 0, 0, 0], [9, 0, 0, 1, 0, 0, 0]], device=device).repeat(2, 1, 1)]
+    origins = torch.zeros(2, 3, device=device)
+    backend = backend_of(scene, lambda: source[0], bodies=["shelf", "ball"], origins=origins)
+    backend.poses()
+    change, distance = {
+        "a moving body's row": (lambda: source[0][1, 1, 0].fill_(2), 1.5),
+        "a static body's row": (lambda: source[0][1, 0].copy_(torch.tensor([6, 0, 0, 0, 0, 0, 1])), 6.5),
+        "`origins`": (lambda: origins[1, 0].fill_(1), 2.5),
+        "`set_geom` on the scene": (lambda: scene.set_geom("skin", rows=[1], size=(7, 0, 0)), 2),
+        "the source's shape or device": (lambda: source.insert(0, source[0][:1]), None),
+    }[row.what]
+    change()
+    with changes.as_listed(row, "source"):
+        state = backend.poses().cpu()
+        close(zoo.seen(scene, state, (0, 0, 0), X)["distance"][:, 0], [3.5, distance])
+    assert 0 not in scene.variables.geoms
+
+
+def test_a_sensor_goes_with_a_static_bodys_row():
+    scene = scene_of('<geom size="1" pos="9 0 0"/><body name="post"><body name="arm" pos="1 0 0"/></body>')
+    source = torch.tensor([0.0, 0, 0, 1, 0, 0, 0]).repeat(2, 1)
+    backend = backend_of(scene, source, bodies=["post"])
+    lidar = torchray.Lidar(scene, torchray.Mount("arm"), torchray.patterns.Beams([[0.0]], [[0.0]]), max_distance=9)
+    for x in (0, 2, 0):
+        source[1, 0] = x
+        close(lidar(backend.poses())["range"].flatten(), [7, 7 - x])
+
+
+@pytest.mark.parametrize(("order", "other"), [("wxyz", "xyzw"), ("xyzw", "wxyz")])
+def test_where_isaac_lab_is_imported_a_tensor_and_the_other_order_are_refused(world, monkeypatch, order, other):
+    """Isaac Lab needs a GPU, so this has only the one function of it that tells its versions apart."""
+    math = types.SimpleNamespace(quat_from_euler_xyz=lambda *_: torch.eye(4)[[order.index("w")]])
+    monkeypatch.setitem(sys.modules, "isaaclab.utils.math", math)
+    (_, datas, scene), source = world, laid_out(world[1], order=order, width=13)
+    with pytest.raises(TorchrayError, match="give source a function"):
+        backend_of(scene, source, quat_order=order)
+    with pytest.raises(TorchrayError, match=f"quaternions are {order}"):
+        backend_of(scene, lambda: source, quat_order=other)
+    matches(backend_of(scene, lambda: source, quat_order=order).poses(), datas)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torchray
+from tests import changes
 from tests.helpers import about, close, mj_rays
 from torchray import TorchrayError, nn, patterns
 
@@ -16,6 +17,7 @@ pytest.importorskip("unilab", reason="UniLab is not installed")
 
 from unilab.base.entity import EntityCfg
 from unilab.base.scene import SceneCfg
+from unilab.base.variants import FixedModelVariantCatalogCfg, FixedModelVariantCfg
 from unilab.envs import mdp
 from unilab.envs.manager_based_rl_env import ManagerBasedRlEnvCfg, make_manager_based_rl_env
 from unilab.managers import EventTermCfg, ManagerTermBase, ObservationGroupCfg, ObservationTermCfg, TerminationTermCfg
@@ -64,7 +66,10 @@ def stacked_with_state(scene, num_envs):
 def make_env(tmp_path):
     made = []
 
-    def make_env(params, *, bodies=("base", "arm"), events=(), model=MODEL, backend="mujoco"):
+    def make_env(params, *, bodies=("base", "arm"), events=(), model=MODEL, backend="mujoco", variants=()):
+        for index, xml in enumerate(variants):
+            (tmp_path / f"{index}.xml").write_text(xml)
+        named = tuple(FixedModelVariantCfg(str(i), str(tmp_path / f"{i}.xml")) for i in range(len(variants)))
         (tmp_path / "model.xml").write_text(model)
         robot = EntityCfg("base", ("swing",), bodies, ("paddle",), ("eye",), ("swing",))
         terms = {
@@ -81,6 +86,7 @@ def make_env(tmp_path):
             ctrl_dt=0.04,
             max_episode_seconds=0.24,
             seed=0,
+            fixed_model_variants=FixedModelVariantCatalogCfg(named) if named else None,
             observations={"policy": ObservationGroupCfg(terms=terms)},
             actions={"swing": mdp.JointEffortActionCfg(entity_name="robot", actuator_names=("swing",))},
             events={
@@ -106,7 +112,7 @@ def ranges(env, paddles=None, xml=MODEL):
     rows, seen = [], set()
     for row, qpos in enumerate(coordinates(env, "qpos")):
         size = "0.1 0.3 0.3" if paddles is None else " ".join(map(str, paddles[row].tolist()))
-        model = mujoco.MjModel.from_xml_string(xml.replace("0.1 0.3 0.3", size))
+        model = mujoco.MjModel.from_xml_string((xml if isinstance(xml, str) else xml[row]).replace("0.1 0.3 0.3", size))
         data = mujoco.MjData(model)
         data.qpos[:] = qpos
         mujoco.mj_forward(model, data)
@@ -152,7 +158,7 @@ def test_sizes_drawn_at_reset_are_followed(make_env):
             env.scene["robot"].write_geom_size_to_sim(paddles[env_ids, None], env_ids=env_ids)
 
     events = {"resize": EventTermCfg(func=Resize, mode="reset")}
-    env = make_env({"make": lidar, "variable_geoms": ["paddle"]}, events=events)
+    env = make_env({"make": lidar}, events=events)
     close(env.reset()[0]["obs"][:, 1:], ranges(env, paddles), 2e-4)
     first = paddles.clone()
     for _ in range(7):
@@ -175,6 +181,20 @@ def test_a_model_with_several_meshes_keeps_their_faces(make_env):
     env = make_env({"make": lidar}, model=MESHES)
     close(env.reset()[0]["obs"][:, 1:], ranges(env, xml=MESHES), 2e-4)
     close(env.step(torch.randn(ENVS, 1)).obs["obs"][:, 1:], ranges(env, xml=MESHES), 2e-4)
+
+
+def test_model_variants_are_as_listed(make_env):
+    _, followed, transparent = changes.rows("integrations.unilab")
+    variants = [
+        MESHES,
+        MESHES.replace("0.1 0.3 0.3", "0.2 0.1 0.4").replace('pos="3.5 0 3"', 'pos="3 0 3" euler="0 0 10"'),
+        MESHES.replace("1 0 0 0 0 3", "1 0 0 0 0 4").replace('name="wall"', 'name="wall" rgba="0 0 0 0"'),
+    ]
+    with changes.as_listed(followed, ""):
+        env = make_env({"make": lidar}, model=MESHES, variants=variants)
+        close(env.reset()[0]["obs"][:, 1:], ranges(env, xml=variants), 2e-4)
+    with changes.as_listed(transparent, "'wall' is transparent"):
+        make_env({"make": lidar}, model=variants[2], variants=variants[::-1])
 
 
 def test_another_engine_is_served_from_unisims_description(make_env):

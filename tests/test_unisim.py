@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import changes
 from tests.helpers import close, floats, mj_rays, model_of
 from torchray import TorchrayError
 
@@ -230,7 +231,6 @@ def test_what_cannot_be_served_is_refused(create, query):
 
     trial = Trial(create, variable_geoms=["egg"])
     caster, (pos, quat), rays = trial.caster, trial.move(), (floats(trial.origins), floats(trial.directions))
-    trial.models[1].geom("crate").size[0] = 1
     view = query.RayPoseTensorView(trial.names, floats(pos), floats(quat))
     with pytest.raises(BackendError, match="bind_pose_layout"):
         caster.update_pose_tensor(view)
@@ -244,9 +244,53 @@ def test_what_cannot_be_served_is_refused(create, query):
         "pos_w must be a tensor of torch.float32": lambda: caster.update_pose_tensor(replace(view, pos_w=pos)),
         "ray_origins must have the shape": lambda: caster.trace_tensor(rays[0][:2], rays[1], REACH),
         "there is no row 3": lambda: caster.trace_tensor(rays[0][0], rays[1][0], REACH, torch.tensor([3])),
-        "'crate' has other geom_sizes": lambda: caster.update_geometry(geometry_of(trial, query)),
         "num_rays must be": lambda: create(1, 0),
     }
     for message, call in refusals.items():
         with pytest.raises(TorchrayError, match=message):
             call()
+
+
+@pytest.mark.parametrize("path", ["host", "tensor"])
+def test_each_change_is_as_listed_and_only_its_geom_becomes_variable(create, query, path):
+    for row in changes.rows("integrations.unisim"):
+        trial = Trial(create, variable_geoms=["egg"])
+        caster, geom, (pos, quat) = trial.caster, trial.collision.geom_names.index, trial.move()
+        state, changed = geometry_of(trial, query), "wedge" if "mesh" in row.what else "crate"
+        fields = {name: torch.tensor(x) for name, x in vars(state).items() if isinstance(x, np.ndarray)}
+        fields = {name: x.float() if x.is_floating_point() else x for name, x in fields.items()}
+        caster.update_pose(pos, quat)
+        caster.update_geometry_tensor(query.RayGeometryTensorView(**fields))
+        before = caster.trace(trial.origins, trial.directions, REACH).distance
+        model = trial.models[1] = model_of(
+            {
+                "`geom_sizes`": WORLD.replace(".4 .3 .2", ".7 .2 .5"),
+                "`geom_local_pos`": WORLD.replace('name="crate"', 'name="crate" pos="0 0 .5"'),
+                "`geom_local_quat`": WORLD.replace('name="crate"', 'name="crate" quat="1 1 0 1"'),
+                "`geom_mesh_ids`": WORLD.replace('mesh="wedge"', 'mesh="spike"'),
+                "`geom_enabled`": WORLD.replace('name="crate"', 'name="crate" rgba="0 0 0 0"'),
+                "a static body's pose": WORLD,
+            }[row.what],
+            ASSETS,
+        )
+        trial.datas[1], qpos = mujoco.MjData(model), trial.datas[1].qpos
+        trial.datas[1].qpos = qpos
+        mujoco.mj_forward(model, trial.datas[1])
+        state = geometry_of(trial, query)
+        meshes = state.geom_mesh_ids.copy()
+        meshes[1, geom("wedge")] = meshes[1, geom("spike" if changed == "wedge" else "wedge")]
+        state = replace(state, geom_mesh_ids=meshes)
+        pos[1, 0, 0] = not row.followed
+        with changes.as_listed(row, "'world' is static"):
+            if path == "host":
+                caster.update_pose(pos, quat)
+                caster.update_geometry(state, [1])
+            else:
+                caster.bind_pose_layout(trial.names)
+                caster.update_pose_tensor(query.RayPoseTensorView(trial.names, floats(pos), floats(quat)))
+                for name, values in fields.items():
+                    values.copy_(torch.tensor(getattr(state, name)))
+            result = caster.trace(trial.origins, trial.directions, REACH, outputs=query.RayTraceOutputs(geom_id=True))
+            trial.expect(result)
+            assert (result.distance[1] != before[1]).any()
+            assert set(caster._variables.geoms) == {geom("egg"), geom(changed)}

@@ -5,17 +5,23 @@ import torchray
 from tests.simulators.mujoco import NO_ORIGINS
 from torchray.backends import conformance
 
+MESHES = ["small", "large"]
+FIXED = "a `SceneModel` cannot be changed or copied"
+
 
 class Engine(conformance.Simulator):
-    def __init__(self, num_envs, *, origins=None):
+    def __init__(self, num_envs, *, origins=None, world=conformance.WORLD):
         if origins is not None:
             raise NotImplementedError(NO_ORIGINS)
-        world = motrixsim.msd.from_str(conformance.WORLD)
+        world = motrixsim.msd.from_str(world)
+        for geom in world.hierarchy.geoms:
+            if geom.name == "rock":
+                variants = motrixsim.msd.GeometryMeshVariantSet()
+                variants.name, variants.meshes = "rocks", MESHES
+                world.mesh_variant_sets["rocks"], geom.mesh_variant_set = variants, "rocks"
         self.model = world.build()
         self.data = motrixsim.SceneData(self.model, batch=[num_envs])
-        self.backend = torchray.backends.create(
-            "motrix", model=self.model, data=self.data, world=world, variable_geoms=["block_geom"]
-        )
+        self.backend = torchray.backends.create("motrix", model=self.model, data=self.data, world=world)
 
     def step(self):
         self.model.step(self.data)
@@ -35,3 +41,14 @@ class Engine(conformance.Simulator):
         sizes = box.get_size_override(self.data)
         sizes[env] = size
         box.set_size_override(self.data, sizes)
+
+    def swap_mesh(self, env, geom, mesh):
+        rock = self.model.get_geom(geom)
+        variants = rock.get_mesh_variant_override(self.data)
+        variants[env] = MESHES.index(mesh)
+        rock.set_shape_override(self.data, rock.get_shape_override(self.data), variant=variants)
+
+    def move_body(self, *_):
+        raise NotImplementedError(FIXED)
+
+    move_site = copied = move_body

@@ -1,5 +1,6 @@
 """MuJoCo does the physics. Rays see only a file of the floor and the wall, in millimetres and y up, and two proxies."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.helpers import CUBE_FACES, CUBE_VERTICES
 from tests.simulators import mujoco as plain
 from torchray.backends import conformance
 
+DECLARED = "a map and its proxies stay as they were declared"
 PROXIES = [
     {"body": "block", "shape": "box", "size": [conformance.BLOCK_HALF, 0.5, conformance.BLOCK_HALF]},
     {"body": "probe", "shape": "sphere", "size": conformance.RADIUS},
@@ -35,7 +37,9 @@ def shifted(origin):
 
 
 class Engine(plain.Engine):
-    def __init__(self, num_envs, *, origins=None):
+    def __init__(self, num_envs, *, origins=None, world=conformance.WORLD):
+        if world != conformance.WORLD:
+            raise NotImplementedError(DECLARED)
         self.origins = np.zeros((num_envs, 3)) if origins is None else origins
         self.datas = [mujoco.MjData(shifted(origin)) for origin in self.origins]
         with tempfile.TemporaryDirectory() as folder:
@@ -46,12 +50,18 @@ class Engine(plain.Engine):
                 scale=0.001,
                 up="y",
                 proxies=PROXIES,
-                # Both bodies are free, so their coordinates are their poses.
-                source=lambda: torch.from_numpy(np.array([data.qpos.reshape(2, 7) for data in self.datas])),
+                source=self.coordinates,
                 bodies=["block", "probe"],
                 quat_order="wxyz",
                 origins=origins,
             )
+
+    def coordinates(self):
+        """Both bodies are free, so these are their poses."""
+        return torch.from_numpy(np.array([data.qpos.reshape(2, 7) for data in self.datas]))
+
+    def copied(self):
+        return copy.deepcopy(self)
 
     def place(self, env, body, pos, **motion):
         super().place(env, body, self.origins[env] + pos, **motion)
@@ -60,4 +70,4 @@ class Engine(plain.Engine):
         return super().height(env, body) - self.origins[env, 2]
 
     def resize(self, env, geom, size):
-        raise NotImplementedError("a proxy has the size that it was declared with")
+        raise NotImplementedError(DECLARED)

@@ -1,5 +1,8 @@
 """Newton, whose `body_q` is flat and xyzw, has no world body, and lives in two states that swap."""
 
+import copy
+import re
+
 import mujoco
 import newton
 import numpy as np
@@ -7,6 +10,10 @@ import warp as wp
 
 import torchray
 from torchray.backends import conformance
+
+# Newton's parser takes no mesh that is written in the MJCF.
+MESHES = r'<asset>.*</asset>|<geom name="rock"[^>]*>'
+POSES_ALONE = "pose tensors carry no sizes, meshes or sites; mirror them with `scene.set_geom` and a `Mount`'s tensors"
 
 
 def replicated(xml, origins):
@@ -19,20 +26,23 @@ def replicated(xml, origins):
 
 
 class Engine(conformance.Simulator):
-    def __init__(self, num_envs, *, origins=None):
+    def __init__(self, num_envs, *, origins=None, world=conformance.WORLD):
         self.origins = np.zeros((num_envs, 3)) if origins is None else origins
-        self.model, self.names = replicated(conformance.WORLD, self.origins)
+        self.model, self.names = replicated(re.sub(MESHES, "", world, flags=re.DOTALL), self.origins)
         self.state, self.spare = self.model.state(), self.model.state()
         self.solver, self.collisions = newton.solvers.SolverXPBD(self.model), newton.CollisionPipeline(self.model)
         self.contacts = self.collisions.contacts()
         self.backend = torchray.backends.create(
             "tensors",
-            scene=torchray.Scene.from_mujoco(mujoco.MjModel.from_xml_string(conformance.WORLD)),
-            source=lambda: wp.to_torch(self.state.body_q),
+            scene=torchray.Scene.from_mujoco(mujoco.MjModel.from_xml_string(world)),
+            source=self.body_q,
             bodies=self.names,
             quat_order="xyzw",
             origins=origins,
         )
+
+    def body_q(self):
+        return wp.to_torch(self.state.body_q)
 
     def step(self):
         self.state.clear_forces()
@@ -52,5 +62,16 @@ class Engine(conformance.Simulator):
         # This solver's coordinates are the bodies' poses.
         return self.state.body_q.numpy()[self.row(env, body), 2] - self.origins[env, 2]
 
-    def resize(self, env, geom, size):
-        raise NotImplementedError("pose tensors carry no sizes; change them with `scene.set_geom`")
+    def resize(self, *_):
+        raise NotImplementedError(POSES_ALONE)
+
+    swap_mesh = move_site = resize
+
+    def move_body(self, env, body, pos):
+        self.place(env, body, pos)
+
+    def copied(self):
+        states = self.model.state(), self.model.state()
+        states[0].assign(self.state)
+        shared = {id(part): part for part in (self.model, self.solver, self.collisions, self.contacts)}
+        return copy.deepcopy(self, shared | {id(self.state): states[0], id(self.spare): states[1]})

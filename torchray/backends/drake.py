@@ -1,28 +1,44 @@
 """Drake: a `MultibodyPlant`, the geometry in its `SceneGraph`, and one `Context` per environment."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDict
+from torch.nn import Module
 
 from torchray import checks
-from torchray.backends.drake_shapes import Shapes, primitive
+from torchray.backends.differences import Differences, composed, displaced, relative
+from torchray.backends.drake_shapes import Shapes
 from torchray.backends.host import HostBackend
-from torchray.backends.parts import IDENTITY, Body, Geom, Shape, assemble
+from torchray.backends.parts import IDENTITY, Body, Change, Geom, Shape, assemble, place_mounts
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
+from torchray.scene.description import KINDS
 from torchray.scene.selection import Names
 
 _ROLES = {"perception": "kPerception", "illustration": "kIllustration", "proximity": "kProximity"}
+CHANGES = (
+    Change("`ChangeShape` to another size", True, ""),
+    Change("`ChangeShape` to another pose", True, ""),
+    Change("`ChangeShape` to a known mesh", True, "one that some context showed when the backend was made"),
+    Change("`ChangeShape` to a new mesh", False, "make the backend afterwards"),
+    Change("`ChangeShape` to another kind", False, "a geom has one kind in all environments"),
+    Change("`RemoveGeometry`, `RemoveRole`", True, "the geom is hidden there"),
+    Change("`RegisterGeometry`, `AssignRole` before the backend is made", True, "it is hidden in the other contexts"),
+    Change("`RegisterGeometry`, `AssignRole` afterwards", False, "make the backend afterwards"),
+    Change("`SetPoseInParentFrame` of a weld's frame", True, "with the sensors on that body"),
+)
 
 
 class DrakeBackend(HostBackend):
     """`context` is the diagram's or the plant's, or a list of them. The scene is the geometry that has `role`.
 
-    The sizes of `variable_geoms` follow each context's own shapes.
+    Each context's own shapes and welds are followed. `variable_geoms` vary from the start.
     """
 
     def __init__(
@@ -38,16 +54,24 @@ class DrakeBackend(HostBackend):
             raise TorchrayError(f"plant must be a MultibodyPlant of floats; got {type(plant).__name__}")
         if not plant.is_finalized() or not plant.geometry_source_is_registered():
             raise TorchrayError("plant must have a SceneGraph, as from AddMultibodyPlantSceneGraph, and be finalized")
-        self._role = getattr(optional("pydrake.geometry").Role, _ROLES[checks.choice("role", role, _ROLES)])
+        self._roles = {name: getattr(optional("pydrake.geometry").Role, word) for name, word in _ROLES.items()}
+        self._role = self._roles[checks.choice("role", role, _ROLES)]
         # The given ones own the plant's, so they are kept too.
         self._plant, self._given = plant, list(context) if isinstance(context, Sequence) else [context]
         if not self._given:
             raise TorchrayError("context is an empty list; give one Context per environment")
         self._contexts = [_plant_context(plant, each) for each in self._given]
         self._bodies, parents = _parents_first(plant)
-        inspector = plant.EvalSceneGraphInspector(self._contexts[0])
-        self._ids = self._geometries(inspector)
-        if not self._ids and inspector.num_geometries():
+        inspectors = [plant.EvalSceneGraphInspector(each) for each in self._contexts]
+        # Each geometry is described as the first context that has it does.
+        owners: dict[Any, Any] = {}
+        self._shapes, spares = Shapes(), []
+        for inspector in inspectors:
+            for each in self._geometries(inspector):
+                if owners.setdefault(each, inspector) is not inspector and not inspector.IsDeformableGeometry(each):
+                    spares.append(self._shapes.of(inspector.GetShape(each)))
+        self._ids = {each: geom for geom, each in enumerate(owners)}
+        if not self._ids and inspectors[0].num_geometries():
             others = [name for name in _ROLES if name != role]
             raise TorchrayError(f"no geometry has the role {role!r}; pass role={others[0]!r} or {others[1]!r}")
         names = _unique([body.name() for body in self._bodies], [str(body.scoped_name()) for body in self._bodies])
@@ -56,18 +80,27 @@ class DrakeBackend(HostBackend):
             for name, parent, body in zip(["world", *names[1:]], parents, self._bodies, strict=True)
         ]
         envs = len(self._contexts)
-        scene = assemble(bodies, self._geoms(inspector, names), envs=envs, variable=variable_geoms, sites={})
+        scene = assemble(
+            bodies, self._geoms(owners, names), envs=envs, variable=variable_geoms, sites={}, spares=spares
+        )
         super().__init__(scene, num_envs=envs, device=device)
-        for env in range(1, envs):
-            self._check_alike(env)
+        self._differences = Differences(scene, np.arange(len(owners)))
+        self._values = {name: np.stack([x.numpy()] * envs) for name, x in self._differences.described.items()}
+        self._welded = np.flatnonzero(scene.description.body_static)[1:]
+        self._welds = np.zeros((envs, len(self._welded), 7))
+        # For each context: its geometry's version, its count and the geometries that no version covers.
+        self._seen: list[tuple[Any, int, list[Any]] | None] = [None] * envs
+        self._transforms: list[list[Any]] = [[None] * len(self._welded) for _ in range(envs)]
+        self._stale = True
+        self._follow()
 
     def _geometries(self, inspector: Any) -> list[Any]:
         return [each for each in inspector.GetAllGeometryIds() if inspector.GetProperties(each, self._role) is not None]
 
-    def _geoms(self, inspector: Any, body_names: list[str]) -> list[Geom]:
+    def _geoms(self, owners: dict[Any, Any], body_names: list[str]) -> list[Geom]:
         frames = {self._plant.GetBodyFrameIdIfExists(body.index()): i for i, body in enumerate(self._bodies)}
-        shapes, geoms = Shapes(), []
-        for each in self._ids:
+        geoms = []
+        for each, inspector in owners.items():
             name, body = inspector.GetName(each).rpartition("::")[2], frames.get(inspector.GetFrameId(each))
             if inspector.IsDeformableGeometry(each):
                 geoms.append(Geom(name, 0, IDENTITY, Shape("deformable")))
@@ -75,33 +108,87 @@ class DrakeBackend(HostBackend):
                 geoms.append(Geom(name, 0, IDENTITY, Shape("moved by another system")))
             else:
                 pose = _pose(inspector.GetPoseInFrame(each))
-                geoms.append(Geom(name, body, pose, shapes.of(inspector.GetShape(each))))
+                geoms.append(Geom(name, body, pose, self._shapes.of(inspector.GetShape(each))))
         names = _unique([geom.name for geom in geoms], [f"{body_names[geom.body]}::{geom.name}" for geom in geoms])
         return [geom._replace(name=name) for geom, name in zip(geoms, names, strict=True)]
 
-    def _check_alike(self, env: int) -> None:
-        scene, contexts = self.scene.description, (self._contexts[0], self._contexts[env])
-        first, other = map(self._plant.EvalSceneGraphInspector, contexts)
+    def _watch_geometry(self, env: int) -> None:
+        inspector, seen = self._plant.EvalSceneGraphInspector(self._contexts[env]), self._seen[env]
+        version, count = inspector.geometry_version(), inspector.NumGeometriesWithRole(self._role)
+        if seen and seen[1] == count and all(version.IsSameAs(seen[0], role) for role in self._roles.values()):
+            if not seen[2]:
+                return
+            if all(map(inspector.GetAllGeometryIds(self._role).__contains__, seen[2])):
+                for each in seen[2]:
+                    self._read_geometry(env, inspector, each)
+                return
+        present, self._stale = self._geometries(inspector), True
+        self._values["shown"][env] = 0
+        for each in present:
+            self._read_geometry(env, inspector, each)
+        # Without a renderer, Drake does not count changes to geometry that only has the perception role.
+        counted = {*inspector.GetAllGeometryIds(self._roles["illustration"])}
+        counted.update(inspector.GetAllGeometryIds(self._roles["proximity"]))
+        self._seen[env] = copy.copy(version), count, [each for each in present if each not in counted]
 
-        def refuse(what: str) -> TorchrayError:
-            return TorchrayError(
-                f"the contexts of environments 0 and {env} differ in {what}; "
-                "only the sizes of the geoms named in variable_geoms may differ"
+    def _read_geometry(self, env: int, inspector: Any, each: Any) -> None:
+        scene, geom = self.scene.description, self._ids.get(each)
+        if geom is None:
+            raise UnsupportedError(
+                f"environment {env} has a new geometry, {inspector.GetName(each)!r}; make the backend after adding it"
             )
+        if scene.kind[geom] not in KINDS:
+            return
+        shape, known = self._shapes.of(inspector.GetShape(each)), self.scene.encoding.surface_index
+        if shape.kind != scene.kind[geom]:
+            raise UnsupportedError(
+                f"geom {scene.label(geom)} is no longer a {scene.kind[geom]} in environment {env}; "
+                "keep its kind, or give each kind a geometry of its own"
+            )
+        if shape.surface is not None and shape.surface not in known:
+            raise UnsupportedError(
+                f"geom {scene.label(geom)} has a new mesh in environment {env}; make the backend after that change"
+            )
+        pose, surface = _pose(inspector.GetPoseInFrame(each)), 0 if shape.surface is None else known[shape.surface]
+        for name, value in {
+            "size": shape.size,
+            "pos": pose[:3],
+            "quat": pose[3:],
+            "surface": surface,
+            "shown": 1,
+        }.items():
+            if (self._values[name][env, geom] != np.float32(value)).any():
+                self._values[name][env, geom], self._stale = value, True
 
-        if self._geometries(other) != self._ids:
-            raise refuse("which geometries they have")
-        for geom, each in enumerate(self._ids):
-            sized = geom in self._sized and primitive(first.GetShape(each)) is not None
-            if not sized and repr(first.GetShape(each)) != repr(other.GetShape(each)):
-                raise refuse(f"the shape of {scene.label(geom)}")
-            rigid = not first.IsDeformableGeometry(each)
-            if rigid and not first.GetPoseInFrame(each).IsExactlyEqualTo(other.GetPoseInFrame(each)):
-                raise refuse(f"the pose of {scene.label(geom)}")
-        for body in np.flatnonzero(scene.body_static):
-            here, there = (self._plant.EvalBodyPoseInWorld(context, self._bodies[body]) for context in contexts)
-            if not here.IsExactlyEqualTo(there):
-                raise refuse(f"where {scene.body_names[body]!r} is welded")
+    def _watch_welds(self, env: int) -> None:
+        for slot, last in enumerate(self._transforms[env]):
+            now = self._plant.EvalBodyPoseInWorld(self._contexts[env], self._bodies[self._welded[slot]])
+            if last is None or not now.IsExactlyEqualTo(last):
+                self._transforms[env][slot], self._welds[env, slot], self._stale = copy.copy(now), _pose(now), True
+
+    def _follow(self) -> None:
+        for env in range(self.num_envs):
+            self._watch_geometry(env)
+            self._watch_welds(env)
+        if not self._stale:
+            return
+        scene, values = self.scene.description, {name: torch.from_numpy(x) for name, x in self._values.items()}
+        rest = torch.from_numpy(np.c_[scene.body_pos, scene.body_quat])
+        now = rest.repeat(self.num_envs, 1, 1)
+        now[:, self._welded] = welds = torch.from_numpy(self._welds)
+        self.upload.rest.copy_(now)
+        moved = displaced(now, rest)
+        if moved.any() or self.scene.variables.frames:  # type: ignore[union-attr]
+            place_mounts(self.scene, self._welded, welds)
+            local = torch.cat([values["pos"], values["quat"]], -1).double()
+            local = torch.where(moved[:, scene.body, None], composed(relative(rest, now)[:, scene.body], local), local)
+            values["pos"], values["quat"] = local.split([3, 4], -1)
+        self._differences.follow(values)
+        self._stale = False
+
+    def poses(self, *modules: Module) -> TensorDict:
+        self._follow()
+        return super().poses(*modules)
 
     def read_poses(self, bodies: Array, out: Array) -> None:
         wanted, evaluate = [self._bodies[body] for body in bodies], self._plant.EvalBodyPoseInWorld
@@ -110,18 +197,14 @@ class DrakeBackend(HostBackend):
                 placed = evaluate(context, body)
                 pose[:3], pose[3:] = placed.translation(), placed.rotation().ToQuaternion().wxyz()
 
-    def read_sizes(self, geoms: Array, out: Array) -> None:
-        scene = self.scene.description
-        for env, context in enumerate(self._contexts):
-            inspector = self._plant.EvalSceneGraphInspector(context)
-            for slot, geom in enumerate(geoms):
-                shape = primitive(inspector.GetShape(self._ids[geom]))
-                if (shape.kind if shape else "mesh") != scene.kind[geom]:
-                    raise UnsupportedError(
-                        f"geom {scene.label(geom)} is no longer a {scene.kind[geom]} in environment {env}; "
-                        "only sizes are followed, so keep its kind"
-                    )
-                out[env, slot] = shape.size if shape else 0
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """In Drake all that changes is in a context, so the copy has the same plant, and copies of the contexts."""
+        shared = self._plant, self._bodies, self._ids, self._shapes, self._contexts, self._seen
+        memo.update({id(part): part for part in shared})
+        twin = super().__deepcopy__(memo)
+        contexts = [_plant_context(self._plant, each) for each in vars(twin)["_given"]]
+        vars(twin).update(_seen=[None] * self.num_envs, _contexts=contexts)
+        return twin
 
 
 def _plant_context(plant: Any, context: Any) -> Any:

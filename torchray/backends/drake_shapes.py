@@ -25,11 +25,6 @@ _PRIMITIVES: dict[str, Callable[[Any], Shape]] = {
 }
 
 
-def primitive(shape: Any) -> Shape | None:
-    convert = _PRIMITIVES.get(type(shape).__name__)
-    return convert(shape) if convert else None
-
-
 class Shapes:
     """Geoms that show one file at one scale share one surface."""
 
@@ -39,15 +34,20 @@ class Shapes:
     def of(self, shape: Any) -> Shape:
         kind = type(shape).__name__
         if kind not in ("Mesh", "Convex"):
-            return primitive(shape) or Shape(kind)
+            return _PRIMITIVES[kind](shape) if kind in _PRIMITIVES else Shape(kind)
         if kind == "Mesh" and shape.extension() not in (".obj", ".gltf", ".stl"):
             return Shape(f"{shape.extension()} mesh")
         source = shape.source()
-        # The text of a glTF file does not tell its buffers apart.
-        key = (kind, source.path() if source.is_path() else len(self._surfaces), *shape.scale3())
+        key = (kind, source.path() if source.is_path() else _contents(source.in_memory()), *shape.scale3())
         if key not in self._surfaces:
             self._surfaces[key] = Shape("mesh", surface=Mesh(*(_hull if kind == "Convex" else _triangles)(shape)))
         return self._surfaces[key]
+
+
+def _contents(memory: Any) -> tuple[str, ...]:
+    """The text of a glTF file does not tell its buffers apart."""
+    files = memory.mesh_file, *memory.supporting_files.values()
+    return tuple(file.sha256().to_string() if hasattr(file, "sha256") else str(file) for file in files)
 
 
 def _hull(shape: Any) -> Triangles:

@@ -4,23 +4,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
+from torch.nn import Module
 
 from torchray import checks
 from torchray.backends import motrix_shapes
+from torchray.backends.differences import Differences
 from torchray.backends.host import HostBackend
-from torchray.backends.parts import FROM_XYZW, IDENTITY, Body, Geom, Shape, assemble
+from torchray.backends.parts import FROM_XYZW, IDENTITY, Body, Change, Geom, Shape, assemble
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.scene.description import Attachment
 from torchray.scene.selection import Names
 
+# A SceneModel cannot change, and the other overrides in its data are of masses, friction and gains.
+CHANGES = (
+    Change("`Mocap.set_pose`", True, "as any moving body"),
+    Change("`set_size_override`", True, "also the `size` of `set_shape_override`"),
+    Change("`set_shape_override` to a mesh variant", True, "in visual geometry"),
+    Change("`set_shape_override` to another kind", False, "make the backend afterwards, and exclude the geom"),
+    Change("`SceneData.reset`", True, "it takes the overrides back"),
+)
+
 
 class MotrixBackend(HostBackend):
     """Geom ids are Motrix's, and a link's body id is its index plus one.
 
     `geometry` is "visual", which needs the `msd.World` that `model` was built from, or "collision".
-    The sizes of `variable_geoms` follow each environment's overrides.
+    Each environment's overrides are followed. `variable_geoms` vary from the start.
     """
 
     def __init__(
@@ -50,11 +62,22 @@ class MotrixBackend(HostBackend):
         self._model, self._data, self._geoms = model, data, model.geoms
         envs = int(np.prod(data.shape))
         bodies = self._bodies(envs)
-        geoms = motrix_shapes.describe_geoms(model, world, bodies, visual=visual)
+        geoms, variants = motrix_shapes.describe_geoms(model, world, bodies, visual=visual)
         geoms = [self._unless_reshaped(index, geom) for index, geom in enumerate(geoms)]
-        scene = assemble(bodies, geoms, envs=envs, variable=variable_geoms, sites=_sites(model))
+        spares = [shape for shapes in variants.values() for shape in shapes]
+        scene = assemble(bodies, geoms, envs=envs, variable=variable_geoms, sites=_sites(model), spares=spares)
         super().__init__(scene, num_envs=envs, device=device)
-        self._check_sizes()
+        sized = np.isin(scene.kind, list(motrix_shapes.PRIMITIVES.values())) & scene.selection
+        self._surfaces = {
+            geom: np.array([scene.encoding.surface_index[shape.surface] for shape in shapes])  # type: ignore[index]
+            for geom, shapes in variants.items()
+            if scene.kind[geom] == "mesh"
+        }
+        self._sized, self._varied = (
+            Differences(scene, np.flatnonzero(sized)),
+            Differences(scene, np.array([*self._surfaces], int)),
+        )
+        self._follow()
 
     def _bodies(self, envs: int) -> list[Body]:
         bodies, links = [Body("world", 0, True, IDENTITY)], self._model.links
@@ -71,33 +94,31 @@ class MotrixBackend(HostBackend):
     def _unless_reshaped(self, index: int, geom: Geom) -> Geom:
         return geom._replace(shape=Shape("shape override")) if self._is_reshaped(index) else geom
 
-    def _sizes(self, index: int) -> Array:
-        sizes, geom = np.tile(self.scene.description.size[index], (self.num_envs, 1)), self._geoms[index]
-        if self.scene.kind[index] in motrix_shapes.PRIMITIVES.values():
-            overridden = geom.get_size_override(self._data).reshape(self.num_envs, -1)
-            sizes[:, : overridden.shape[1]] = overridden
-        return sizes
+    def _follow(self) -> None:
+        for index in (*self._sized.geoms.tolist(), *self._surfaces):
+            if self._is_reshaped(index):
+                raise UnsupportedError(
+                    f"geom {self.scene.description.label(index)} has a shape override of another kind; "
+                    "make the backend after that override, and exclude the geom from its scene"
+                )
+        sizes = np.zeros((len(self._sized.geoms), self.num_envs, 3), np.float32)
+        for size, index in zip(sizes, self._sized.geoms.tolist(), strict=True):
+            overridden = self._geoms[index].get_size_override(self._data).reshape(self.num_envs, -1)
+            size[:, : overridden.shape[1]] = overridden
+        self._sized.follow({"size": torch.from_numpy(sizes).transpose(0, 1)})
+        if self._surfaces:
+            chosen = [ids[self._geoms[at].get_mesh_variant_override(self._data)] for at, ids in self._surfaces.items()]
+            self._varied.follow({"surface": torch.from_numpy(np.reshape(chosen, (-1, self.num_envs)).T)})
 
-    def _check_sizes(self) -> None:
-        scene = self.scene.description
-        for index in np.setdiff1d(np.flatnonzero(self.scene.selection), self._sized).tolist():
-            if (self._sizes(index) != scene.size[index]).any():
-                raise TorchrayError(f"geom {scene.label(index)} has a size override; name it in variable_geoms")
+    def poses(self, *modules: Module) -> TensorDict:
+        self._follow()
+        return super().poses(*modules)
 
     def read_poses(self, bodies: Array, out: Array) -> None:
         if len(bodies):
             # A step, and setting a joint, leave the poses of before.
             self._model.forward_kinematic(self._data)
             out[:] = self._model.get_link_poses(self._data, (bodies - 1).tolist()).reshape(out.shape)[..., FROM_XYZW]
-
-    def read_sizes(self, geoms: Array, out: Array) -> None:
-        for slot, index in enumerate(geoms.tolist()):
-            if self._is_reshaped(index):
-                raise UnsupportedError(
-                    f"geom {self.scene.description.label(index)} has a shape override, and only sizes are followed; "
-                    "take it out of variable_geoms, and exclude it from the scene"
-                )
-            out[:, slot] = self._sizes(index)
 
 
 def _sites(model: Any) -> dict[str, Attachment]:

@@ -50,20 +50,28 @@ def _collider_frame(link: Any, bodies: list[Body]) -> Tensor:
     return torch.cat([rotations.rotate(back, carrying[:3] - own[:3]), rotations.multiply(back, carrying[3:])])
 
 
-def describe_geoms(model: Any, world: Any, bodies: list[Body], *, visual: bool) -> list[Geom]:
+def describe_geoms(
+    model: Any, world: Any, bodies: list[Body], *, visual: bool
+) -> tuple[list[Geom], dict[int, list[Shape]]]:
+    """The geoms; and for those with a set of mesh variants, its meshes."""
     geoms, shapes = model.geoms, _Shapes(model, world)
     specs: list[Any] = [None] * len(geoms) if world is None else list(_specs(world))
     if world is not None and [spec.name for spec in specs] != model.geom_names:
         raise TorchrayError("world and model have different geoms; pass the world whose build() gave the model")
-    described = []
+    described: list[Geom] = []
+    variants = {}
     for geom, spec in zip(geoms, specs, strict=True):
         visible = _is_shown(spec, world) if visual else not geom.visual_only
         shape = shapes.of(geom, visual=visual) if visible else Shape("unseen")
+        if shape.kind == "mesh" and geom.mesh_variant_set is not None:
+            names = model.mesh_variant_sets[geom.mesh_variant_set]
+            variants[len(described)] = [shapes.shown(geom, name) for name in names]
+            shape = next((other for other in variants[len(described)] if other.kind != "mesh"), shape)
         is_hull = shape.kind == "mesh" and not visual
         pose = _collider_frame(geom.link, bodies).numpy() if is_hull else geom.local_pose[FROM_XYZW]
         group = 0 if spec is None else spec.visual.group
         described.append(Geom(geom.name or "", body_id(geom.link), pose, shape, group, visible))
-    return described
+    return described, variants
 
 
 def _specs(world: Any) -> Iterator[Any]:
@@ -91,7 +99,7 @@ class _Shapes:
 
     def of(self, geom: Any, *, visual: bool) -> Shape:
         kind = str(geom.shape).removeprefix("Shape.")
-        if geom.mesh_variant_set is not None:
+        if geom.mesh_variant_set is not None and not (visual and kind == "Mesh"):
             return Shape("mesh variant set")
         if kind in PRIMITIVES:
             return Shape(PRIMITIVES[kind], tuple(geom.size.tolist()))
@@ -103,12 +111,15 @@ class _Shapes:
         if kind != "Mesh":
             return Shape(kind.lower())
         if visual:
-            linear = np.eye(3) if geom.mesh_transform is None else geom.mesh_transform
-            return self._asset(geom.mesh_name, tuple(linear.ravel().tolist()))
+            return self.shown(geom, geom.mesh_name)
         colliders = [self._colliders[index] for index in self._model.low.get_collider_indices(geom.index)]
         if any(collider.shape != int(geom.shape) for collider in colliders):
             return Shape("sdf")
         return self._cooked(tuple(map(_placement, colliders)))
+
+    def shown(self, geom: Any, mesh: str) -> Shape:
+        linear = np.eye(3) if geom.mesh_transform is None else geom.mesh_transform
+        return self._asset(mesh, tuple(linear.ravel().tolist()))
 
     @cached_property
     def _colliders(self) -> Any:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from torchray.checks import Array
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.scene.description import Attachment, Description
 from torchray.scene.encoding import Encoding
@@ -13,6 +15,14 @@ from torchray.scene.selection import Names, matching
 IDENTITY = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
 # The columns of a pose whose quaternion is xyzw, in our order.
 FROM_XYZW = [0, 1, 2, 6, 3, 4, 5]
+
+
+class Change(NamedTuple):
+    """A row of a backend's table of what may change in its simulator. The docs show that table."""
+
+    what: str
+    followed: bool
+    how: str
 
 
 class Body(NamedTuple):
@@ -38,11 +48,18 @@ class Geom(NamedTuple):
 
 
 def assemble(
-    bodies: Sequence[Body], geoms: Sequence[Geom], *, envs: int, variable: Names, sites: dict[str, Attachment]
+    bodies: Sequence[Body],
+    geoms: Sequence[Geom],
+    *,
+    envs: int,
+    variable: Names,
+    sites: dict[str, Attachment],
+    spares: Sequence[Shape] = (),
 ) -> Scene:
-    """`bodies` start with the world, and list parents before their children."""
+    """`bodies` start with the world, and list parents before their children. Geoms may come to show `spares`."""
     body_pose, geom_pose = (np.array([part.pose for part in parts], float).reshape(-1, 7) for parts in (bodies, geoms))
     surfaces = tuple(geom.shape.surface for geom in geoms)
+    bank = (*surfaces, *(shape.surface for shape in spares))
     description = Description(
         kind=tuple(geom.shape.kind for geom in geoms),
         size=np.array([geom.shape.size for geom in geoms], float).reshape(-1, 3),
@@ -57,7 +74,7 @@ def assemble(
         body_static=np.array([body.static for body in bodies], bool),
         body_pos=body_pose[:, :3],
         body_quat=body_pose[:, 3:],
-        meshes=tuple(dict.fromkeys(surface for surface in surfaces if isinstance(surface, Mesh))),
+        meshes=tuple(dict.fromkeys(surface for surface in bank if isinstance(surface, Mesh))),
         sites=sites,
     )
     return varied(Scene(Encoding(description), np.array([geom.visible for geom in geoms], bool)), envs, variable)
@@ -69,3 +86,7 @@ def varied(scene: Scene, envs: int, geoms: Names) -> Scene:
     assert followed.variables is not None
     followed.variables.widen(matching("geom", geoms, scene.geom_names).nonzero()[0])
     return followed
+
+
+def place_mounts(scene: Scene, bodies: Array, poses: Tensor) -> None:
+    """Sensors on these static bodies are at `poses` [envs, bodies, 7] from now on."""

@@ -51,7 +51,8 @@ class StaticMapBackend(TensorBackend):
         names = list(dict.fromkeys(["world", *filter(None, row_names(bodies))]))
         if isinstance(proxies, str) or not isinstance(proxies, Sequence):
             raise TorchrayError(f"proxies must be a list of dicts; got {proxies!r:.200}")
-        geoms = [_proxy(f"proxies[{i}]", proxy, names) for i, proxy in enumerate(proxies)]
+        ids = {name: body for body, name in enumerate(names)}
+        geoms = [_proxy(f"proxies[{i}]", proxy, ids) for i, proxy in enumerate(proxies)]
         self.file = _chosen_file(map, heights=cell_size is not None)
         if cell_size is not None:
             if up != "z":
@@ -115,18 +116,18 @@ def _field(source: Any, scale: float, cell_size: Any) -> HeightField:
         return HeightField(heights * scale, half_size=cell * np.subtract(heights.shape[::-1], 1) / 2)
 
 
-def _proxy(label: str, proxy: Any, bodies: list[str]) -> dict[str, Any]:
+def _proxy(label: str, proxy: Any, bodies: dict[str, int]) -> dict[str, Any]:
     if not isinstance(proxy, Mapping) or not {"body", "shape"} <= set(proxy) <= {"body", "shape", *_OPTIONAL}:
         raise TorchrayError(
             f"{label} must be a dict with body and shape, and as needed {', '.join(_OPTIONAL)}; got {proxy!r:.200}"
         )
     geom = {**_OPTIONAL, **proxy}
     try:
-        if geom["body"] not in bodies:
+        if not isinstance(geom["body"], str) or geom["body"] not in bodies:
             raise checks.unknown_name("name in bodies", str(geom["body"]), bodies)
         # Checked alone, so that the error can say which proxy is wrong.
         alone: dict[str, Any] = {key: [geom[key]] for key in ("size", "pos", "quat", "group")}
         Scene.from_arrays([geom["shape"]], **alone)
     except TorchrayError as error:
         raise TorchrayError(f"{label}: {str(error).replace('size[0]', 'size')}") from None
-    return geom | {"body": bodies.index(geom["body"])}
+    return geom | {"body": bodies[geom["body"]]}

@@ -1,7 +1,9 @@
 """Any engine's pose tensors, in a declared layout."""
 
+import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,14 +12,24 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchray import checks
+from torchray.backends import isaac_lab
 from torchray.backends.base import Backend
-from torchray.backends.parts import FROM_XYZW
-from torchray.errors import TorchrayError
+from torchray.backends.parts import Change
+from torchray.backends.static_rows import StaticRows, carriers
+from torchray.checks import Array
+from torchray.errors import TorchrayError, UnsupportedError
 from torchray.scene.scene import Scene, require_scene
 
 # A pose, or a pose and its velocities.
 _WIDTHS = (7, 13)
-_COLUMNS = {"wxyz": [0, 1, 2, 3, 4, 5, 6], "xyzw": FROM_XYZW}
+_SPANS = {"wxyz": [slice(7)], "xyzw": [slice(3), slice(6, 7), slice(3, 6)]}
+CHANGES = (
+    Change("a moving body's row", True, "at every call"),
+    Change("a static body's row", True, "with the bodies welded to it; a row of NaN or zeros leaves it in its place"),
+    Change("`origins`", True, "if it is a tensor, changed in place"),
+    Change("`set_geom` on the scene", True, "sizes and shapes are not in the poses, so this is how to mirror them"),
+    Change("the source's shape or device", False, "make a new backend"),
+)
 
 
 class TensorBackend(Backend):
@@ -38,20 +50,21 @@ class TensorBackend(Backend):
         origins: Any = None,
     ) -> None:
         description = require_scene(scene).description
-        columns = _COLUMNS[checks.choice("quat_order", quat_order, _COLUMNS)]
+        self._spans = _SPANS[checks.choice("quat_order", quat_order, _SPANS)]
         names = row_names(bodies)
-        self._source, self._bodies = source, len(names)
+        self._source: Any = source
+        self._bodies = len(names)
         first = self._batched(None)
+        isaac_lab.check_source(source, quat_order, first.shape[2])
+        rows = _rows_of(scene, names)
+        carrier = carriers(scene, rows >= 0)
+        if carrier.any() and scene.variables is None:
+            scene = scene.followed(len(first))
         super().__init__(scene, num_envs=len(first), device=first.device)
-        rows = [
-            0 if static else _row_of(body, name, names)
-            for body, (name, static) in enumerate(zip(scene.body_names, description.body_static, strict=True))
-        ]
+        self._static_rows = StaticRows(scene, carrier, self.device) if carrier.any() else None
         static = np.flatnonzero(description.body_static)
         with torch.inference_mode(False):
-            self._rows, self._columns, self._static = (
-                torch.tensor(index, device=self.device) for index in (rows, columns, static)
-            )
+            self._rows, self._static = (torch.tensor(index, device=self.device) for index in (rows.clip(min=0), static))
             rest = torch.from_numpy(np.c_[description.body_pos, description.body_quat][static])
             self._rest = rest.to(self.device, torch.float32).expand(self.num_envs, -1, -1)
             self._origins = None if origins is None else self._kept_origins(origins, first.dtype)
@@ -60,18 +73,24 @@ class TensorBackend(Backend):
         """A tensor is not copied, so that a curriculum can move origins in place."""
         checked = checks.array("origins", origins, (self.num_envs, 3))
         if not isinstance(origins, Tensor):
-            return torch.from_numpy(checked).to(self.device, dtype)[:, None]
+            return torch.from_numpy(checked).to(self.device, dtype)
         if origins.device != self.device:
             raise TorchrayError(f"origins is on {origins.device} and the poses on {self.device}; move it with .to()")
-        return origins[:, None]
+        return origins
 
     def _batched(self, envs: int | None) -> Tensor:
+        if self._source is _Lost:
+            raise UnsupportedError(
+                "this backend is a copy, and its source is a function or borrowed memory that was not copied with it; "
+                "give source as a method of the simulator, or make a new backend"
+            )
         tensor = self._source() if callable(self._source) else self._source
         if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float32, torch.float64):
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TorchrayError(
                 f"source must give a float32 or float64 tensor; got {found}. "
-                "torch.from_numpy, torch.from_dlpack and warp.to_torch make one without a copy"
+                "torch.from_numpy, torch.from_dlpack and warp.to_torch make one without a copy. "
+                "For Isaac Lab 3, give lambda: robot.data.body_link_pose_w.torch, with quat_order='xyzw'"
             )
         shape = list(tensor.shape)
         if tensor.dim() == 2 and not len(tensor) % self._bodies:
@@ -90,11 +109,48 @@ class TensorBackend(Backend):
         tensor = self._batched(self.num_envs)
         if tensor.device != self.device:
             raise TorchrayError(f"source was on {self.device} and is now on {tensor.device}; make a new backend")
-        poses = tensor.index_select(1, self._rows).index_select(2, self._columns)
+        # Indexing the last axis is slow, so the rows are gathered whole.
+        given = tensor.index_select(1, self._rows)
+        given = torch.cat([given[..., span] for span in self._spans], -1)
         if self._origins is not None:
-            poses[..., :3] -= self._origins
-        pos, quat = poses.float().index_copy_(1, self._static, self._rest).split([3, 4], -1)
-        return self._state(pos, quat)
+            given[..., :3] -= self._origins[:, None]
+        poses = given.to(torch.float32, copy=self._static_rows is not None).index_copy_(1, self._static, self._rest)
+        if self._static_rows is not None:
+            self._static_rows.follow(given, poses)
+        pos, quat = poses.split([3, 4], -1)
+        return self._state(pos, quat, *modules)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        # A lambda is not copied, and would go on reading the original.
+        if inspect.isfunction(self._source):
+            vars(twin)["_source"] = _Lost
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        borrowed = isinstance(self._source, Tensor) and not self._source.untyped_storage().resizable()
+        return vars(self) | {"_source": _Lost if borrowed else _kept(self._source), "_origins": _kept(self._origins)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: x.base.as_strided(*x[1:]) if isinstance(x, _View) else x for name, x in state.items()})
+
+
+class _Lost:
+    """In a copy, a source that would not show the copied simulator."""
+
+
+class _View(NamedTuple):
+    """A pickle would part a view from the simulator's tensor."""
+
+    base: Tensor
+    size: Sequence[int]
+    stride: Sequence[int]
+    offset: Any
+
+
+def _kept(value: Any) -> Any:
+    base = value._base if isinstance(value, Tensor) else None  # noqa: SLF001
+    return value if base is None else _View(base, value.shape, value.stride(), value.storage_offset())
 
 
 def row_names(bodies: Any) -> list[str]:
@@ -106,13 +162,18 @@ def row_names(bodies: Any) -> list[str]:
     return list(names)
 
 
-def _row_of(body: int, name: str, bodies: list[str]) -> int:
-    if not name:
-        raise TorchrayError(f"the scene's body {body} moves and has no name, so its row cannot be found; name it")
-    if name not in bodies:
-        raise TorchrayError(
-            f"the scene's body {name!r} moves, but {checks.unknown_name('row in bodies', name, bodies)}"
-        )
-    if bodies.count(name) > 1:
-        raise TorchrayError(f"bodies has {name!r} more than once; list the rows of one environment, by unique names")
-    return bodies.index(name)
+def _rows_of(scene: Scene, names: list[str]) -> Array:
+    """Each body's row, or -1 for a static one that has none."""
+    row, counts = {name: index for index, name in enumerate(names) if name}, Counter(names)
+    for body, (name, static) in enumerate(zip(scene.body_names, scene.description.body_static, strict=True)):
+        if not static and not name:
+            raise TorchrayError(f"the scene's body {body} moves and has no name, so its row cannot be found; name it")
+        if not static and name not in row:
+            raise TorchrayError(
+                f"the scene's body {name!r} moves, but {checks.unknown_name('row in bodies', name, names)}"
+            )
+        if not static and counts[name] > 1:
+            raise TorchrayError(
+                f"bodies has {name!r} more than once; list the rows of one environment, by unique names"
+            )
+    return np.array([row.get(name, -1) if counts[name] == 1 else -1 for name in scene.body_names])

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchray.backends.differences import Differences
+from torchray.backends.parts import Change, varied
 from torchray.contract.protocols import Key
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.integrations.served import Make, make_pipeline, output_key, read
-from torchray.integrations.unisim_scene import follow_state, scene_from_collision
+from torchray.integrations.unisim_scene import differences_of, geometry_of, scene_from_collision
 from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.scene.selection import Names
@@ -23,12 +25,21 @@ from unilab.managers.manager_base import ManagerTermBase
 
 __all__ = ["Observation"]
 
+# UniLab's other randomisations are of masses, friction, gains and forces.
+CHANGES = (
+    Change("`write_geom_size_to_sim`", True, "at each reset"),
+    Change("a model variant's sizes, poses and meshes", True, "also a geom that it lacks, or gives an alpha of 0"),
+    Change(
+        "a model variant that shows a transparent geom", False, "give the geom an alpha above 0 in the first variant"
+    ),
+)
+
 
 class Observation(ManagerTermBase):
     """Use it as an `ObservationTermCfg`'s `func`. It gives one output of a sensor, as float32 [envs, n].
 
     Its `params` are `make`, a function (scene, num_envs) that builds a sensor or a `Pipeline`; `key`, the output,
-    by default the first; and `variable_geoms`, whose geometry is read again at each reset.
+    by default the first; and `variable_geoms`, which vary from the start.
     """
 
     def __init__(self, cfg: Any, env: Any) -> None:
@@ -36,14 +47,13 @@ class Observation(ManagerTermBase):
         params = dict(cfg.params)
         if "make" not in params or params.keys() - {"make", "key", "variable_geoms"}:
             raise TorchrayError(f"params takes 'make', and may have 'key' and 'variable_geoms'; got {list(params)}")
-        envs, device, variable_geoms = env.num_envs, torch.device(env.device), params.get("variable_geoms")
-        if variable_geoms is None and env.cfg.scene.fixed_variant_plan is not None:
-            raise UnsupportedError("the environments have different models; name what differs in variable_geoms")
-        entities = env.scene.entities
-        self.scene = _scene_of(env.backend, entities)
-        if variable_geoms is not None:
-            self._collision = env.backend.get_ray_collision_description()
-            self.scene = self.scene.with_variables(num_envs=envs, geoms=variable_geoms)
+        envs, device, entities = env.num_envs, torch.device(env.device), env.scene.entities
+        named = params.get("variable_geoms")
+        self.scene = varied(_scene_of(env.backend, entities), envs, () if named is None else named)
+        self._has_variants = env.cfg.scene.fixed_variant_plan is not None or env.cfg.scene.entity_variant is not None
+        self._on_mujoco = env.backend.backend_type == "mujoco"
+        geoms = np.arange(env.backend.model.ngeom if self._on_mujoco else 0)
+        self._differences = Differences(self.scene, geoms) if self._on_mujoco else differences_of(self.scene)
         self.pipeline = make_pipeline(params["make"], self.scene, envs, device)
         self._key = output_key(self.pipeline, params.get("key"))
         self.observation_width = math.prod(self.pipeline.specs[self._key].shape)
@@ -77,12 +87,26 @@ class Observation(ManagerTermBase):
 
     def bind_read_phase(self) -> None:
         """UniLab calls this after its startup events."""
-        self._follow_geometry()
+        if self._has_variants and self._on_mujoco:
+            self._differences.follow(_variants(self._env.backend, self.scene))
+        self._follow_geometry(first=True)
 
-    def _follow_geometry(self) -> None:
-        if self.scene.variables is not None:
-            state = self._env.backend.get_ray_geometry_state()
-            follow_state(self.scene, self._collision, state, np.arange(self.num_envs))
+    def _follow_geometry(self, *, first: bool = False) -> None:
+        """Reading makes the engine keep sizes for each environment, so it waits until a term can write them."""
+        backend, variables = self._env.backend, self.scene.variables
+        resized = "geom_size" in self._env._reset_state._randomization_defaults  # noqa: SLF001
+        if not (resized or (first and self._has_variants) or (variables and variables.geoms and self._on_mujoco)):
+            return
+        if self._on_mujoco:
+            self._differences.follow({"size": _field(backend, "size")})
+            return
+        try:
+            state = backend.get_ray_geometry_state()
+        except NotImplementedError as reason:
+            raise UnsupportedError(
+                f"the environments have different models or sizes, and {reason}; use UniLab's 'mujoco' backend"
+            ) from None
+        self._differences.follow(geometry_of(state, self.scene, self.num_envs, len(self.scene.meshes)))
 
     def reset(self, env_ids: Rows = None) -> None:
         self.pipeline.reset(env_ids)
@@ -107,9 +131,29 @@ class Observation(ManagerTermBase):
         return output.reshape(self.num_envs, -1).float()
 
 
+def _field(backend: Any, name: str) -> Tensor:
+    """UniSim's own report takes a Python step for each geom of each environment, and fails on several meshes."""
+    return torch.from_numpy(backend._pool.expand(f"geom_{name}"))  # noqa: SLF001
+
+
+def _variants(backend: Any, scene: Scene) -> dict[str, Tensor]:
+    """What model variants may differ in, apart from sizes."""
+    model, kind, material = backend.model, _field(backend, "type"), _field(backend, "matid").long()
+    alphas = torch.from_numpy(np.r_[model.mat_rgba[:, 3], 0])
+    shown = torch.where(material >= 0, alphas[material], _field(backend, "rgba")[..., 3]) != 0
+    shown &= kind != int(optional("mujoco").mjtGeom.mjGEOM_NONE)
+    for geom in np.flatnonzero(shown.any(0).numpy() & ~scene.selection[: model.ngeom]):
+        raise UnsupportedError(
+            f"geom {scene.description.label(geom)} is transparent in the scene's model and not in a variant; "
+            "give it an alpha above 0 there"
+        )
+    surface = _field(backend, "dataid") + model.nmesh * torch.from_numpy(np.isin(scene.kind[: model.ngeom], "hfield"))
+    return {"pos": _field(backend, "pos"), "quat": _field(backend, "quat"), "surface": surface, "shown": shown}
+
+
 def _scene_of(backend: Any, entities: Any) -> Scene:
     # The model itself also has static bodies, height fields and cameras, which UniSim's description loses.
-    if isinstance(backend.model, optional("mujoco").MjModel):
+    if backend.backend_type == "mujoco":
         return Scene.from_mujoco(backend.model)
     # With no body names, so that the world's own geoms are kept.
     collision = backend.get_ray_collision_description()

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from torchray import checks, ops
+from torchray.backends.parts import Change, varied
 from torchray.errors import TorchrayError
 from torchray.extras import optional
-from torchray.integrations.unisim_scene import GEOMETRY, follow, follow_state, scene_from_collision
+from torchray.integrations.alarm import Alarm
+from torchray.integrations.unisim_scene import GEOMETRY, differences_of, geometry_of, scene_from_collision
 from torchray.rows import resolve_rows
 from torchray.scene import Scene
 from torchray.scene.selection import Names
@@ -29,6 +31,10 @@ __all__ = ["create_ray_caster"]
 _OPTIONAL = {"hit_point": "point", "normal": "normal", "geom_id": "geom_id", "body_id": "body_id"}
 # Each filter has its own tree, and this many are kept.
 _FILTERS = 16
+CHANGES = (
+    *(Change(f"`{field}`", True, "") for field, _, _ in GEOMETRY.values()),
+    Change("a static body's pose", False, "leave the body out of `static_bodies`"),
+)
 _CAPABILITIES = ray_query.RayCasterCapabilities(
     supports_pose_sync=True,
     supports_geometry_sync=True,
@@ -62,7 +68,7 @@ def create_ray_caster(
     """A `unisim.ray_query.RayCaster`. `collision` is the `RayCollisionDescription` with the scene's meshes and tags.
 
     `static_bodies` stay at the identity pose, and share one tree; by default, the body named "world".
-    `variable_geoms` are those that geometry updates may change; by default, all.
+    Geoms that an update changes become variable, as `variable_geoms` are from the start.
     """
     return _Caster(num_envs, num_rays, collision, device, static_bodies, variable_geoms)
 
@@ -81,7 +87,10 @@ class _Caster(ray_query.RayCaster):
         self._ray_capabilities = replace(_CAPABILITIES, torch_devices=(str(self._device),))
         self._scene: Scene | None = None
         self._closed = self._bound = False
-        self._geometry_view: dict[str, Tensor] | None = None
+        # The latest geometry, and whether it is the caller's tensors, which may change between calls.
+        self._values: dict[str, Tensor] = {}
+        self._is_view = False
+        self._moved, self._changed = Alarm(), Alarm()
         self._buffers: dict[str, Tensor] = {}
         self._geometry = lru_cache(_FILTERS)(self._filtered)
 
@@ -106,8 +115,12 @@ class _Caster(ray_query.RayCaster):
         else:
             raise TorchrayError("this is not the scene that collision describes; call materialize(collision.scene)")
         # UniSim resolves filters itself, so its bodies need not come parents first.
-        self._scene = scene_from_collision(replace(collision, body_parent_ids=None), self._static)
-        self._collision = collision
+        described = scene_from_collision(replace(collision, body_parent_ids=None), self._static)
+        self._scene = varied(described, self._envs, () if self._variable is None else self._variable)
+        self._variables: Any = self._scene.variables
+        self._variables.to(self._device)
+        self._collision, self._differences = collision, differences_of(self._scene, self._device)
+        self._static_ids = self._upload(np.flatnonzero(described.description.body_static))
         with torch.inference_mode(False):
             identity = torch.tensor([0.0, 0, 0, 1, 0, 0, 0], device=self._device)
             self._own_poses = identity.repeat(self._envs, scene.num_bodies, 1)
@@ -115,7 +128,8 @@ class _Caster(ray_query.RayCaster):
 
     def close(self) -> None:
         self._geometry.cache_clear()
-        self._closed, self._scene, self._collision, self._geometry_view = True, None, None, None
+        self._closed, self._scene, self._collision, self._values = True, None, None, {}
+        vars(self).update(_variables=None, _differences=None)
         self._poses, self._own_poses, self._buffers = (), torch.empty(0), {}
 
     def _ready(self) -> Scene:
@@ -133,16 +147,21 @@ class _Caster(ray_query.RayCaster):
             ],
             -1,
         )
-        moved = scene.body_static & (np.abs(poses[..., [0, 1, 2, 4, 5, 6]]) > 1e-6).any((0, 2))
-        if moved.any():
-            raise TorchrayError(
-                f"the body {scene.body_names[moved.argmax()]!r} is static, and stays at the identity pose; "
-                "to move it, give create_ray_caster static_bodies without it"
-            )
+        self._refuse_moved((np.abs(poses[:, scene.body_static][..., [0, 1, 2, 4, 5, 6]]) > 1e-6).any((0, 2)))
         # Other rows keep what a tensor view last held, and the caller's tensors are not written to.
         self._own_poses.copy_(torch.cat(list(self._poses), -1).detach())
         self._own_poses[self._upload(rows)] = self._upload(poses.astype(np.float32))
         self._poses = self._own_poses.split([3, 4], -1)
+
+    def _refuse_moved(self, moved: Any) -> None:
+        """`moved` is a mask of the static bodies."""
+        if moved.any():
+            scene = self._ready().description
+            name = scene.body_names[np.flatnonzero(scene.body_static)[moved.argmax()]]
+            raise TorchrayError(
+                f"the body {name!r} is static, and stays at the identity pose; "
+                "to move it, give create_ray_caster static_bodies without it"
+            )
 
     def bind_pose_layout(self, body_names: Sequence[str]) -> None:
         self._check_layout(body_names)
@@ -164,34 +183,54 @@ class _Caster(ray_query.RayCaster):
 
     def update_geometry(self, geometry: Any, env_ids: Any = None) -> None:
         _require("geometry", geometry, ray_query.RayGeometryState)
-        scene, rows = self._with_variables(), self._resolve_selected_rows(env_ids)
-        self._follow_view()
-        follow_state(scene, self._collision, geometry, rows)
-        self._geometry_view = None
+        scene, rows = self._ready(), self._upload(self._resolve_selected_rows(env_ids))
+        given = geometry_of(geometry, scene, self._envs, self._collision.num_meshes)
+        before = self._values or {
+            name: x.expand(self._envs, *x.shape) for name, x in self._differences.described.items()
+        }
+        self._values = {
+            name: before[name].detach().float().index_copy(0, rows, x.to(self._device, torch.float32)[rows])
+            for name, x in given.items()
+        }
+        self._is_view = False
+        self._follow(None)
 
     def update_geometry_tensor(self, geometry: Any) -> None:
         _require("geometry", geometry, ray_query.RayGeometryTensorView)
-        shape = self._envs, len(self._with_variables().geom_names)
-        self._geometry_view = {
+        shape, first = (self._envs, len(self._ready().geom_names)), not self._is_view
+        self._values = {
             name: self._given(field, getattr(geometry, field), (*shape, *tail), dtype)
             for name, (field, tail, dtype) in GEOMETRY.items()
         }
+        self._is_view = True
+        if first:
+            # A GPU cannot say in time which geoms a step has changed, so there all vary unless some are named.
+            unnamed = self._device.type != "cpu" and self._variable is None
+            self._follow(np.ones(shape[1], bool) if unnamed else None)
 
-    def _with_variables(self) -> Scene:
-        """Geoms are shared by all environments until the first geometry update."""
-        scene = self._ready()
-        if scene.variables is None:
-            geoms = range(len(scene.geom_names)) if self._variable is None else self._variable
-            scene = self._scene = scene.with_variables(num_envs=self._envs, geoms=geoms)
-            variables: Any = scene.variables
-            self._followed = self._upload(np.array(variables.to(self._device).geoms, np.int64))
+    def _follow(self, differing: Any) -> None:
+        before = self._variables.encoded
+        self._differences.follow(self._values, differing)
+        if self._variables.encoded is not before:
             self._geometry.cache_clear()
-        return scene
 
-    def _follow_view(self) -> None:
-        if self._geometry_view is not None:
-            view = self._geometry_view.items()
-            follow(self._ready(), {name: values.detach().index_select(1, self._followed) for name, values in view})
+    def _follow_views(self) -> None:
+        if len(self._static_ids):
+            pos, quat = (part.index_select(1, self._static_ids) for part in self._poses)
+            self._refuse_moved(self._moved.pass_on((torch.cat([pos, quat[..., 1:]], -1).abs() > 1e-6).any(2).any(0)))
+        if not self._is_view:
+            return
+        if self._device.type == "cpu":
+            self._follow(None)
+            return
+        late = self._changed.pass_on(self._differences.differing(self._values))
+        late[list(self._variables.geoms)] = False
+        self._follow(late)
+        if late.any():
+            raise TorchrayError(
+                f"geom {self._ready().description.label(late.argmax())} has changed, and the last trace missed that; "
+                "name it in variable_geoms, or name none"
+            )
 
     def trace(
         self,
@@ -268,10 +307,11 @@ class _Caster(ray_query.RayCaster):
         far: float,
         ray_filter: Any,
     ) -> None:
-        near, geometry = self._check_trace_query(far, near, ray_filter), self._geometry(ray_filter)
+        near = self._check_trace_query(far, near, ray_filter)
+        self._follow_views()
+        geometry = self._geometry(ray_filter)
         if not len(origins):
             return
-        self._follow_view()
         pos, quat, variants = (
             part if ids is None or part is None else part.index_select(0, ids)
             for part in (*self._poses, self._ready().variants)

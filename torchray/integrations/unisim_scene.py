@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchray.checks import Array
-from torchray.errors import TorchrayError, UnsupportedError
+from torchray.backends.differences import Differences
+from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.scene.description import Attachment
 from torchray.scene.encoding import Encoding
@@ -20,8 +21,8 @@ GEOMETRY: dict[str, tuple[str, tuple[int, ...], torch.dtype]] = {
     "size": ("geom_sizes", (3,), torch.float32),
     "pos": ("geom_local_pos", (3,), torch.float32),
     "quat": ("geom_local_quat", (4,), torch.float32),
-    "mesh": ("geom_mesh_ids", (), torch.int32),
-    "visible": ("geom_enabled", (), torch.bool),
+    "surface": ("geom_mesh_ids", (), torch.int32),
+    "shown": ("geom_enabled", (), torch.bool),
 }
 _GROUP_TAG = "mujoco:geom_group:"
 
@@ -61,45 +62,18 @@ def _group(tags: Iterable[str]) -> int:
     return min(max(group, 0), 5)
 
 
-def follow_state(scene: Scene, collision: Any, state: Any, rows: Array) -> None:
-    """Write these rows of a `RayGeometryState`, which has every environment, into the scene's variable geoms."""
-    variables: Any = scene.variables
-    if tuple(state.geom_names) != scene.geom_names or state.num_envs != variables.num_envs:
+def geometry_of(state: Any, scene: Scene, envs: int, meshes: int) -> dict[str, Tensor]:
+    """The values of a `RayGeometryState`."""
+    if tuple(state.geom_names) != scene.geom_names or state.num_envs != envs:
         raise TorchrayError(
-            f"the geometry must have {variables.num_envs} rows and the scene's geoms, {scene.geom_names!r:.200}; "
+            f"the geometry must have {envs} rows and the scene's geoms, {scene.geom_names!r:.200}; "
             f"got {state.num_envs} rows of {state.geom_names!r:.200}"
         )
-    if (last := state.geom_mesh_ids.max()) >= collision.num_meshes:
-        raise TorchrayError(f"geom_mesh_ids reaches {last}; there are {collision.num_meshes} meshes")
-    source, followed = collision.scene, list(variables.geoms)
-    shared = source.geom_sizes, source.geom_local_pos, source.geom_local_quat, collision.geom_mesh_ids, True
-    values, index = {}, torch.from_numpy(rows).to(variables.device)
-    for (name, (field, tail, _)), described in zip(GEOMETRY.items(), shared, strict=True):
-        given, current = getattr(state, field)[rows], getattr(variables, name)
-        differs = ~np.isclose(given, described, atol=1e-6).all((0, 2) if tail else 0)
-        differs[followed] = False
-        if differs.any():
-            raise UnsupportedError(
-                f"geom {scene.geom_names[differs.argmax()]!r} has other {field} than the scene; "
-                "name it in variable_geoms"
-            )
-        if name == "mesh":
-            given = _mesh_ids(scene, collision)[given]
-        values[name] = current.index_copy(0, index, torch.from_numpy(given[:, followed]).to(current))
-    follow(scene, values)
+    if (last := state.geom_mesh_ids.max()) >= meshes:
+        raise TorchrayError(f"geom_mesh_ids reaches {last}; there are {meshes} meshes")
+    return {name: torch.tensor(getattr(state, field), dtype=dtype) for name, (field, _, dtype) in GEOMETRY.items()}
 
 
-def _mesh_ids(scene: Scene, collision: Any) -> Array:
-    """The scene's id for each of UniSim's meshes, and last for -1. A scene from MuJoCo has another order."""
-    ids = np.r_[np.arange(collision.num_meshes), -1]
-    for mesh, surface in zip(collision.geom_mesh_ids, scene.surface, strict=True):
-        if isinstance(surface, Mesh):
-            ids[mesh] = scene.meshes.index(surface)
-    table: Array = ids
-    return table
-
-
-def follow(scene: Scene, values: dict[str, torch.Tensor]) -> None:
-    """Values [envs, variable geoms, ...]. In UniSim a plane's size means nothing."""
-    variables: Any = scene.variables
-    variables.follow(values | {"size": torch.where(variables.is_plane[:, None], variables.size, values["size"])})
+def differences_of(scene: Scene, device: torch.device | str = "cpu") -> Differences:
+    """In UniSim a plane's size means nothing."""
+    return Differences(scene, np.arange(len(scene.kind)), device, sizeless=("plane",))
