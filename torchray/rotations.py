@@ -62,3 +62,17 @@ def slerp(start: Tensor, end: Tensor, fraction: Tensor) -> Tensor:
     end = torch.where(cosine < 0, -end, end)
     angle = cosine.abs().clamp(max=1 - 1e-6).acos()
     return normalise(((1 - fraction) * angle).sin() * start + (fraction * angle).sin() * end)
+
+
+def from_matrix(turn: Tensor) -> Tensor:
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = (row.unbind(-1) for row in turn.unbind(-2))
+    # Each row is the quaternion times one of its own components; the largest loses least.
+    rows = (
+        (1 + xx + yy + zz, zy - yz, xz - zx, yx - xy),
+        (zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx),
+        (xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy),
+        (yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz),
+    )
+    products = torch.stack([torch.stack(row, -1) for row in rows], -2)
+    largest = products.diagonal(0, -2, -1).argmax(-1)
+    return normalise(products.take_along_dim(largest[..., None, None], -2)[..., 0, :])

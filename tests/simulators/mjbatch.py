@@ -7,12 +7,12 @@ from torchray.backends import conformance
 
 
 class Engine(conformance.Simulator):
-    def __init__(self, num_envs, *, origins=None):
+    def __init__(self, num_envs, *, origins=None, world=conformance.WORLD):
         if origins is not None:
             raise NotImplementedError(NO_ORIGINS)
-        self.model = mujoco.MjModel.from_xml_string(conformance.WORLD)
+        self.model = mujoco.MjModel.from_xml_string(world)
         self.batch = mjbatch.Batch(self.model, num_envs, num_threads=1)
-        self.backend = torchray.backends.create("mjbatch", batch=self.batch, variable_geoms=["block_geom"])
+        self.backend = torchray.backends.create("mjbatch", batch=self.batch)
 
     def step(self):
         self.batch.step()
@@ -26,3 +26,15 @@ class Engine(conformance.Simulator):
 
     def resize(self, env, geom, size):
         self.batch.expand("geom_size")[env, self.model.geom(geom).id] = size
+
+    def move_body(self, env, body, pos):
+        self.batch.expand("body_pos")[env, self.model.body(body).id] = pos
+
+    def swap_mesh(self, env, geom, mesh):
+        self.batch.expand("geom_dataid")[env, self.model.geom(geom).id] = self.model.mesh(mesh).id
+
+    def move_site(self, env, site, pos):
+        self.batch.expand("site_pos")[env, self.model.site(site).id] = pos
+
+    def copied(self):
+        raise NotImplementedError("the engine cannot be copied")

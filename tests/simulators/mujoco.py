@@ -1,3 +1,5 @@
+import copy
+
 import mujoco
 import numpy as np
 
@@ -18,11 +20,11 @@ def addresses(model, body):
 
 
 class Engine(conformance.Simulator):
-    def __init__(self, num_envs, *, origins=None):
+    def __init__(self, num_envs, *, origins=None, world=conformance.WORLD):
         if origins is not None:
             raise NotImplementedError(NO_ORIGINS)
-        self.datas = [mujoco.MjData(mujoco.MjModel.from_xml_string(conformance.WORLD)) for _ in range(num_envs)]
-        self.backend = torchray.backends.create("mujoco", data=self.datas, variable_geoms=["block_geom"])
+        self.datas = [mujoco.MjData(mujoco.MjModel.from_xml_string(world)) for _ in range(num_envs)]
+        self.backend = torchray.backends.create("mujoco", data=self.datas)
 
     def step(self):
         for data in self.datas:
@@ -38,3 +40,16 @@ class Engine(conformance.Simulator):
 
     def resize(self, env, geom, size):
         self.datas[env].model.geom(geom).size = size
+
+    def move_body(self, env, body, pos):
+        self.datas[env].model.body(body).pos = pos
+
+    def swap_mesh(self, env, geom, mesh):
+        model = self.datas[env].model
+        model.geom(geom).dataid = model.mesh(mesh).id
+
+    def move_site(self, env, site, pos):
+        self.datas[env].model.site(site).pos = pos
+
+    def copied(self):
+        return copy.deepcopy(self)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchray.backends.host import HostBackend
-from torchray.backends.parts import varied
+from torchray.backends.mujoco_world.baseline import IN_WORLD, Baseline
+from torchray.backends.mujoco_world.follower import Follower
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.extras import optional
@@ -14,7 +16,7 @@ from torchray.scene.selection import Names
 
 
 class MjbatchBackend(HostBackend):
-    """The sizes of `variable_geoms` follow `batch.expand("geom_size")`.
+    """Follows the batch's expanded fields. `variable_geoms` vary from the start, so that `set_geom` takes them.
 
     `kinematics=False` saves a `batch.forward()` a step, if the batch's poses are current without it.
     """
@@ -24,19 +26,40 @@ class MjbatchBackend(HostBackend):
     ) -> None:
         if not isinstance(batch, optional("mjbatch").Batch):
             raise TorchrayError(f"batch must be an mjbatch.Batch; got {type(batch).__name__}")
-        scene = varied(Scene.from_mujoco(batch.model), batch.num_sims, variable_geoms)
-        super().__init__(scene, num_envs=batch.num_sims, device=device)
+        first = Scene.from_mujoco(batch.model)
+        baseline = Baseline(batch.model, "mjbatch", first.description, first.selection)
         self._batch, self._kinematics = batch, bool(kinematics)
         self._pos, self._quat = batch.bind("xpos"), batch.bind("xquat")
-        self._size = batch.expand("geom_size") if len(self._sized) else None
+        self._vertices = batch.bind("flexvert_xpos") if batch.model.nflex else None
+        # mjbatch does not tell which fields are expanded, so all that matter are.
+        with torch.inference_mode(False):
+            self._arrays = {
+                name: torch.from_numpy(_per_sim(batch, name)).view(batch.num_sims, *values.shape)
+                for name, values in baseline.values.items()
+            }
         # A view that was bound just now is empty until the next call.
         batch.forward()
+        self._follower = Follower(baseline, self._arrays.__getitem__, batch.num_sims, variable_geoms)
+        super().__init__(self._follower.scene, num_envs=batch.num_sims, device=device)
+        self._follower.write(self._arrays.__getitem__, self.upload.rest)
 
     def read_poses(self, bodies: Array, out: Array) -> None:
         if self._kinematics:
             self._batch.forward()
+        follower, read = self._follower, self._arrays.__getitem__
+        follower.look(read, follower.baseline.ids)
+        follower.check()
+        follower.write(read, self.upload.rest)
+        if self._vertices is not None:
+            follower.write_flexes(torch.from_numpy(self._vertices))
         out[..., :3], out[..., 3:] = self._pos[:, bodies], self._quat[:, bodies]
 
-    def read_sizes(self, geoms: Array, out: Array) -> None:
-        if self._size is not None:
-            out[:] = self._size[:, geoms]
+
+def _per_sim(batch: Any, name: str) -> Any:
+    if name in IN_WORLD:
+        return batch.bind(IN_WORLD[name])
+    try:
+        return batch.expand(name)
+    except ValueError:
+        # It has been expanded in single precision.
+        return batch.expand(name, np.float32)

@@ -7,51 +7,60 @@ import numpy as np
 import torch
 
 from torchray.backends.host import HostBackend
-from torchray.backends.parts import varied
+from torchray.backends.mujoco_world.follower import Follower
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.extras import optional
-from torchray.scene import Scene
 from torchray.scene.selection import Names
-
-# What must agree between the environments' models, unless it is the size of a variable geom.
-_GEOMETRY = ("geom_type", "geom_bodyid", "geom_pos", "geom_quat", "geom_size", "mesh_vert", "hfield_data")
 
 
 class MujocoBackend(HostBackend):
-    """`data` is an `MjData` or a list of them. The sizes of `variable_geoms` follow each one's own model."""
+    """`data` is an `MjData` or a list of them. Each environment follows its own model.
+
+    `variable_geoms` vary from the start, so that `set_geom` takes them.
+    """
 
     def __init__(
         self, *, data: Any | Sequence[Any], variable_geoms: Names = (), device: torch.device | str = "cpu"
     ) -> None:
         mujoco = optional("mujoco")
+        from torchray.backends.mujoco_world.models import Models
+
         self._datas = list(data) if isinstance(data, Sequence) else [data]
         if not self._datas or not all(isinstance(each, mujoco.MjData) for each in self._datas):
             raise TorchrayError(f"data must be an MjData or a list of them; got {data!r:.200}")
-        self._models, self._kinematics = [each.model for each in self._datas], mujoco.mj_kinematics
-        scene = varied(Scene.from_mujoco(self._models[0]), len(self._datas), variable_geoms)
-        super().__init__(scene, num_envs=len(self._datas), device=device)
-        self._views = [[getattr(each, name) for each in self._datas] for name in ("xpos", "xquat")]
-        for env, model in enumerate(self._models):
-            if model is not self._models[0]:
-                self._check_alike(env, model)
+        self._models = Models(self._datas)
+        self._kinematics()
+        self._models.refresh()
+        self._follower = Follower(self._models.baseline, self._models.read, len(self._datas), variable_geoms)
+        super().__init__(self._follower.scene, num_envs=len(self._datas), device=device)
+        self._follower.write(self._models.read, self.upload.rest)
+        self._pending: set[str] = set()
 
-    def _check_alike(self, env: int, model: Any) -> None:
-        for field in _GEOMETRY:
-            first, other = getattr(self._models[0], field), getattr(model, field)
-            if field == "geom_size" and first.shape == other.shape:
-                first, other = np.delete(first, self._sized, 0), np.delete(other, self._sized, 0)
-            if not np.array_equal(first, other):
-                raise TorchrayError(
-                    f"the models of environments 0 and {env} differ in {field}; "
-                    "only the sizes of the geoms named in variable_geoms may differ"
-                )
+    def _kinematics(self) -> None:
+        """mj_step leaves the poses of the step before."""
+        mujoco = optional("mujoco")
+        steps = [mujoco.mj_kinematics, *[mujoco.mj_comPos, mujoco.mj_flex] * (self._datas[0].model.nflex > 0)]
+        for data in self._datas:
+            for step in steps:
+                step(data.model, data)
 
     def read_poses(self, bodies: Array, out: Array) -> None:
-        for model, data in zip(self._models, self._datas, strict=True):
-            # mj_step leaves the poses of the step before.
-            self._kinematics(model, data)
-        out[..., :3], out[..., 3:] = (np.array(views)[:, bodies] for views in self._views)
+        self._kinematics()
+        self._follow()
+        out[..., :3] = np.array([data.xpos for data in self._datas]).take(bodies, 1)
+        out[..., 3:] = np.array([data.xquat for data in self._datas]).take(bodies, 1)
 
-    def read_sizes(self, geoms: Array, out: Array) -> None:
-        out[:] = [model.geom_size[geoms] for model in self._models]
+    def _follow(self) -> None:
+        follower, models = self._follower, self._models
+        # Kept until they are written, so that a call that raises loses none.
+        self._pending |= models.refresh()
+        if self._pending:
+            follower.look(models.read, self._pending)
+            follower.write(models.read, self.upload.rest)
+            for edit in models.heights:
+                follower.write_heights(*edit)
+            self._pending, models.heights = set(), []
+        follower.check()
+        if follower.variables.deformed:
+            follower.write_flexes(torch.from_numpy(np.array([data.flexvert_xpos for data in self._datas])))

@@ -3,18 +3,18 @@
 import copy
 import dataclasses
 import itertools
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchray.backends.mujoco_warp import WarpSimulation
+from torchray.backends.mujoco_warp import MujocoWarpBackend
 from torchray.checks import Array
 from torchray.contract import Support
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.scene import Scene
-from torchray.scene.encoding import Encoding
+from torchray.scene.description import Description
 from torchray_kernels import layout
 
 # How many solids a ray can start inside, when their back faces are culled.
@@ -32,15 +32,21 @@ DIFFERENCES = {
     "selected_rows": (Support.EXACT, "other rows keep their values, but are traced all the same"),
     "per_env_geometry_size": (Support.EXACT, "the model's own sizes are read at each cast"),
     "dynamic_hfield": (Support.UNSUPPORTED, "MuJoCo Warp makes a mesh of a height field once"),
+    "per_env_hfield": (Support.UNSUPPORTED, "MuJoCo Warp makes a mesh of a height field once"),
+    "deformable_mesh": (Support.UNSUPPORTED, "MuJoCo Warp's rays meet no flex, and it builds a mesh's tree once"),
 }
 
 
-class NativeBackend(WarpSimulation):
+class NativeBackend(MujocoWarpBackend):
     """Takes what the backend "mujoco_warp" does, less `variable_geoms`."""
 
-    def _describe(self) -> Scene:
-        scene = Scene.from_mujoco(self.mj_model)
-        return Scene(Encoding(dataclasses.replace(scene.description, native=_Engine(self))), scene.selection)
+    NAME = "mujoco_warp_native"
+
+    def __init__(self, *, mj_model: Any, model: Any, data: Any, kinematics: bool = True) -> None:
+        super().__init__(mj_model=mj_model, model=model, data=data, kinematics=kinematics)
+
+    def _describe(self, description: Description) -> Description:
+        return dataclasses.replace(description, native=_Engine(self))
 
 
 class _Engine:
@@ -48,7 +54,7 @@ class _Engine:
 
     name, differences = "MuJoCo Warp", DIFFERENCES
 
-    def __init__(self, simulation: WarpSimulation) -> None:
+    def __init__(self, simulation: MujocoWarpBackend) -> None:
         self._simulation = simulation
         self._casters: WeakValueDictionary[bytes, _Selection] = WeakValueDictionary()
 
@@ -68,7 +74,7 @@ _handles = itertools.count()
 class _Selection:
     """MuJoCo Warp filters by group, so it is shown a model in which the selected geoms have a group to themselves."""
 
-    def __init__(self, simulation: WarpSimulation, selected: Array) -> None:
+    def __init__(self, simulation: MujocoWarpBackend, selected: Array) -> None:
         self.simulation, self.handle, self.empty = simulation, next(_handles), not selected.any()
         self.envs, self.device = simulation.num_envs, simulation.device
         regrouped = copy.copy(simulation.mj_model)
@@ -137,6 +143,9 @@ def _blank(origins: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 _library = torch.library.Library("torchray", "FRAGMENT")
-_library.define("native_rays(int handle, Tensor origins, Tensor directions, bool refit) -> (Tensor, Tensor, Tensor)")
+_library.define(
+    "native_rays(int handle, Tensor origins, Tensor directions, bool refit) -> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.cudagraph_unsafe,
+)
 _library.impl("native_rays", lambda handle, *rays: _selections[handle].rays(*rays), "CompositeExplicitAutograd")
 torch.library.register_fake("torchray::native_rays", lambda handle, origins, *rest: _blank(origins), lib=_library)

@@ -11,8 +11,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchray import backends
 from torchray.backends import Backend
+from torchray.backends.mujoco_warp import MujocoWarpBackend
+from torchray.backends.mujoco_world.fields import FIELDS
+from torchray.checks import Array
 from torchray.contract.protocols import Key
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
@@ -20,43 +22,63 @@ from torchray.integrations.served import Make, make_pipeline, output_key, read
 from torchray.pipeline.pipeline import Pipeline
 from torchray.rows import Rows
 from torchray.scene import Scene
-from torchray.scene.selection import Names
+from torchray.scene.selection import Names, matching
 from torchray.sensors.raycast import RayCast
 
 optional("mjlab")
 import warp as wp
-from mjlab.managers import EventTermCfg
+from mjlab.managers import EventTermCfg, SceneEntityCfg
 from mjlab.sensor import RayCastSensor, RayCastSensorCfg, Sensor, SensorCfg, TerrainHeightSensorCfg
 from mjlab.sensor.terrain_height_sensor import TerrainHeightSensor
 
+from torchray.scene.mujoco_model import visible_geoms
+
 __all__ = ["TorchraySensorCfg", "observation", "replace_ray_sensors"]
 
-_GEOM_FIELDS = {"geom_size", "geom_pos", "geom_quat", "geom_dataid"}
 _SOLIDS = ("sphere", "capsule", "ellipsoid", "cylinder", "box")
 _FACE = ("geom_id", "face_id")
 
 
 def _backend(mj_model: Any, model: Any, data: Any, variable_geoms: Names | None, env: Any) -> Backend:
     """Call it no sooner than the first read: mjlab gives arrays a row per environment after `initialize`."""
-    # With one environment the arrays keep their shape, and only mjlab knows that they are randomised.
-    if variable_geoms is None and env is not None and env.sim.expanded_fields & _GEOM_FIELDS:
-        variable_geoms = range(mj_model.ngeom)
+    names = (*(mj_model.geom(i).name for i in range(mj_model.ngeom)),)
+    hints = matching("geom", () if variable_geoms is None else variable_geoms, names)
+    hints = hints if env is None else hints | _randomised(env)
     # Kinematics are left to mjlab, or a reward's read would change the poses that the next reward gets.
-    return backends.create(
-        "mujoco_warp",
-        mj_model=mj_model,
-        model=model.struct,
-        data=data.struct,
-        variable_geoms=variable_geoms,
-        kinematics=False,
+    backend = MujocoWarpBackend(
+        mj_model=mj_model, model=model.struct, data=data.struct, variable_geoms=np.flatnonzero(hints), kinematics=False
     )
+
+    def writes(name: str) -> Any:
+        tensor = getattr(model if hasattr(model.struct, name) else data, name)
+        return None if tensor.is_inference() else (id(tensor), tensor._version)  # noqa: SLF001
+
+    backend.watcher.writes = writes
+    return backend
+
+
+def _has_rows(rig: Any) -> bool:
+    return any(mount.pos.dim() == 2 for mount in rig.live_mounts or ())
+
+
+def _randomised(env: Any) -> Array:
+    """The geoms that events resize, and the hidden ones that they may show. Others are found when they differ."""
+    events, hidden = env.event_manager, ~visible_geoms(env.sim.mj_model)
+    found = np.zeros_like(hidden)
+    for term in (events.get_term_cfg(name) for names in events.active_terms.values() for name in names):
+        written, chosen = set(getattr(term.func, "model_fields", ())), term.params.get("asset_cfg")
+        recolours = any(FIELDS[name].owner == "alpha" for name in written & FIELDS.keys())
+        if isinstance(chosen, SceneEntityCfg) and (recolours or "geom_size" in written):
+            geoms = env.scene[chosen.name].indexing.geom_ids[chosen.geom_ids].tolist()
+            found[geoms] |= hidden[geoms] | ("geom_size" in written)
+    return found
 
 
 @dataclass
 class TorchraySensorCfg(SensorCfg):
     """`make(scene, num_envs)` builds a sensor or a `Pipeline`. The scene has mjlab's names, such as "robot/trunk".
 
-    `variable_geoms` follow domain randomisation. By default all geoms do, if any geom's size or pose is randomised.
+    Domain randomisation is followed. `variable_geoms` vary from the start, and others once they differ.
     """
 
     make: Make
@@ -78,7 +100,7 @@ class TorchraySensor(Sensor):
         self._substeps, self._observed = 0, False
 
     def edit_spec(self, scene_spec: Any, entities: Any) -> None:
-        pass
+        self._terrain = entities.get("terrain")
 
     def initialize(self, mj_model: Any, model: Any, data: Any, device: str) -> None:
         self._simulation = mj_model, model, data
@@ -88,8 +110,23 @@ class TorchraySensor(Sensor):
         """Built at its first use."""
         if self._pipeline is None:
             backend = self._backend = _backend(*self._simulation, self.cfg.variable_geoms, self._env)
-            self._pipeline = make_pipeline(self.cfg.make, backend.scene, backend.num_envs, backend.device)
+            pipeline = make_pipeline(self.cfg.make, backend.scene, backend.num_envs, backend.device)
+            if self._terrain is not None:
+                self._mount_on_origins(pipeline)
+            self._pipeline = pipeline
         return self._pipeline
+
+    def _mount_on_origins(self, pipeline: Pipeline) -> None:
+        rigs = [lane.sensor.rig for lane in pipeline.lanes]
+        if self._terrain.env_origins.any() and any(("body", 0) in rig.frames and not _has_rows(rig) for rig in rigs):
+            raise TorchrayError(
+                "mjlab's environments lie apart on one terrain, so a Mount on the world would see one of them. Use "
+                "Mount.from_origin(pos=...); for one place in the whole world, give pos as a tensor [envs, 3]"
+            )
+        if any(("origin", 0) in rig.frames for rig in rigs):
+            variables: Any = self._backend.scene.variables
+            variables.frames["origin slots"] = variables.own(torch.zeros(1, dtype=torch.int64))
+            variables.frames["origin"] = variables.own(torch.eye(7)[3].expand(pipeline.num_envs, 1, 7))
 
     def update(self, dt: float) -> None:
         super().update(dt)
@@ -103,6 +140,10 @@ class TorchraySensor(Sensor):
 
     def _compute_data(self) -> TensorDictBase:
         pipeline, state = self.pipeline, self._backend.poses()
+        frames = self._backend.scene.variables.frames  # type: ignore[union-attr]
+        if "origin" in frames:
+            # A curriculum moves them.
+            frames["origin"][:, 0, :3] = self._terrain.env_origins
         step = math.ceil(self._substeps / (1 if self._env is None else self._env.cfg.decimation))
         return read(pipeline, step, body_pos=state["body_pos"], body_quat=state["body_quat"])
 
@@ -168,6 +209,7 @@ class _Caster:
     """Casts by MuJoCo Warp's rules, on which mjlab's sensors rely to tell that a foot is in the ground.
 
     Primitives are hit from inside too and meshes are not, a height field is its top alone, and normals point outward.
+    Flexes are not hit.
     """
 
     def __init__(self, scene: Scene, max_distance: float, device: torch.device) -> None:
@@ -176,7 +218,7 @@ class _Caster:
             return RayCast(seen, outputs=outputs, **options).to(device) if seen.selected.any() else None
 
         found, front = ("distance", "hit", "normal"), {"max_distance": max_distance, "cull_backfaces": True}
-        self.fronts = caster([kind for kind in scene.kind if kind != "hfield"], *found, **front)
+        self.fronts = caster([kind for kind in scene.kind if kind not in ("hfield", "flex")], *found, **front)
         self.insides = caster(_SOLIDS, *found, max_distance=max_distance)
         self.fields = caster(["hfield"], *found, "point", *_FACE, **front)
         self.covers = caster(["hfield"], *found, *_FACE, min_distance=1e-4, max_distance=1e3)

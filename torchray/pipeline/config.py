@@ -30,7 +30,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
         f"Pinhole.{name}": getattr(Pinhole, name)
         for name in ("from_fov", "from_aperture", "from_matrix", "from_camera")
     },
-    **{f"Mount.{name}": getattr(Mount, name) for name in ("from_site", "from_camera")},
+    **{f"Mount.{name}": getattr(Mount, name) for name in ("from_site", "from_camera", "from_origin")},
     "Pinhole": Pinhole,
     "Randomization": Randomization,
     "d435": nn.d435,

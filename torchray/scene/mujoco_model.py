@@ -51,7 +51,7 @@ def describe_model(model: Any) -> tuple[Description, Array]:
     assets = [(kind, int(index)) for kind, index in zip(kinds, model.geom_dataid, strict=True)]
     meshes = [("mesh", index) for index in range(model.nmesh)]
     fields = [("hfield", index) for index in range(model.nhfield)]
-    surfaces: dict[tuple[str, int], Any] = {asset: _surface(model, *asset) for asset in {*assets, *meshes, *fields}}
+    surfaces: dict[tuple[str, int], Any] = {asset: surface_of(model, *asset) for asset in {*assets, *meshes, *fields}}
 
     def with_flexes(values: Array, row: Any) -> Array:
         return np.concatenate([values, np.broadcast_to(row, (model.nflex, *values.shape[1:]))])
@@ -76,9 +76,14 @@ def describe_model(model: Any) -> tuple[Description, Array]:
         sites={name: _attachment(model.site(name)) for name in _names(model, "SITE", model.nsite) if name},
         cameras={name: _camera(model, name) for name in _names(model, "CAMERA", model.ncam) if name},
     )
+    return description, with_flexes(visible_geoms(model), True)
+
+
+def visible_geoms(model: Any) -> Array:
     alpha, has_material = model.geom_rgba[:, 3].copy(), model.geom_matid >= 0
     alpha[has_material] = model.mat_rgba[model.geom_matid[has_material], 3]
-    return description, with_flexes(alpha != 0, True)
+    visible: Array = alpha != 0
+    return visible
 
 
 def _names(model: Any, kind: str, count: int) -> tuple[str, ...]:
@@ -88,7 +93,8 @@ def _names(model: Any, kind: str, count: int) -> tuple[str, ...]:
         raise TorchrayError(f"the {kind.lower()} name {error.object!r} is not UTF-8; save the model as UTF-8") from None
 
 
-def _surface(model: Any, kind: str, index: int) -> Mesh | HeightField | None:
+def surface_of(model: Any, kind: str, index: int) -> Any:
+    """A `Mesh`, a `HeightField`, or None for other kinds."""
     if kind == "mesh":
         vertices = model.mesh_vert[model.mesh_vertadr[index] :][: model.mesh_vertnum[index]]
         return Mesh(vertices, model.mesh_face[model.mesh_faceadr[index] :][: model.mesh_facenum[index]])

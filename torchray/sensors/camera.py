@@ -13,6 +13,7 @@ from torchray.errors import TorchrayError
 from torchray.ops import rays as in_torch
 from torchray.reading import IMAGE
 from torchray.scene import Scene
+from torchray.sensors.frames import followed, is_followed
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
 from torchray.sensors.rig import Placement
@@ -47,6 +48,12 @@ class DepthCamera(Sensor):
         self.lens, self.nominal_axis = lens, bool(nominal_axis)
         self.limit = checks.choice("limit", limit, ("range", "depth"))
         self._set_pixels(lens.pixels())
+        cameras = list(scene.description.cameras)
+        self.camera = cameras.index(lens.camera) if lens.camera in cameras else None
+        if self.camera is not None:
+            self.world.frames_read |= {("lens", self.camera)}
+            self.unchanged = self.own(torch.tensor([[1, 1, 0, 0]], dtype=torch.float32))
+            self.focal = self.own(torch.tensor([lens.fx, lens.fy], dtype=torch.float32))
         self.has_depth = not ((self.directions[..., 0] <= 0) & self.directions.any(-1)).any()
         if ("depth" in self.outputs or limit == "depth") and not self.has_depth:
             raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
@@ -77,7 +84,8 @@ class DepthCamera(Sensor):
         self.description = self.description.replace(shape=(1, *pixels.shape[:2]))
 
     def spec(self) -> dict[str, Any]:
-        return super().spec() | {"lens": asdict(self.lens), "limit": self.limit}
+        lens = {name: value for name, value in asdict(self.lens).items() if name != "camera"}
+        return super().spec() | {"lens": lens, "limit": self.limit}
 
     def limits(self) -> tuple[Tensor, Tensor]:
         (least, most), cosines = super().limits(), self.cosines.reshape(self.shape).clamp(min=1e-9)
@@ -85,14 +93,24 @@ class DepthCamera(Sensor):
             return least, most
         return (least * cosines, most * cosines) if self.limit == "range" else (least / cosines, most / cosines)
 
+    def _now(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Pixels, their directions and their cosines, with the intrinsics that the simulator's camera has now."""
+        if self.camera is None or not is_followed(self.world, "lens"):
+            return self.pixels, self.directions, self.cosines
+        zoom, shift = followed(self.world, "lens", self.camera, self.unchanged)[:rows, None].chunk(2, -1)
+        pixels = (self.pixels + shift * self.focal) / zoom
+        directions = self.lens.unproject(pixels)
+        return pixels, directions, directions[..., 0]
+
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
-        directions, (bend, axis) = self.directions, self.plain_lens.chunk(2, -1)
+        pixels, nominal, cosines = self._now(placed.body_pos.shape[0])
+        directions, (bend, axis) = nominal, self.plain_lens.chunk(2, -1)
         varies, turns = self.varies and tick is not None, self.nominal_axis and placed.turn is not None
         if self.varies and tick is not None:
             errors = tick.ledger.update(self.lens_errors, tick.reset, (2 * tick.uniform(1, 3) - 1) * self.lens_bounds)
             zoom = 1 / (1 + errors[..., :1])
             if self.distorts:
-                directions = self.lens.unproject((self.pixels - errors[..., 1:]) * zoom)
+                directions = self.lens.unproject((pixels - errors[..., 1:]) * zoom)
             else:
                 bend = torch.cat(
                     [zoom, errors[..., 1:2] * zoom / self.lens.fx, errors[..., 2:] * zoom / self.lens.fy], -1
@@ -105,8 +123,8 @@ class DepthCamera(Sensor):
             lens = torch.cat(torch.broadcast_tensors(bend, axis), -1)
             optics = {"lens": lens, "depth": is_depth, "depth_limits": self.limit == "depth"}
         elif is_depth:
-            optics = {"gain": self.cosines}
+            optics = {"gain": cosines}
         rays = self._rays(placed, tick, directions, columns=self.shape[-1], **optics)
         # The other of depth and range comes from these, and so does the depth that noise may need.
         needed = "range" in self.outputs if is_depth else self.has_depth and (self._spoilt or "depth" in self.outputs)
-        return Aim(rays, self.directions, {"cosine": in_torch.cosines(rays)} if needed else {})
+        return Aim(rays, nominal, {"cosine": in_torch.cosines(rays)} if needed else {})

@@ -123,7 +123,7 @@ class HeightScan(Sensor):
         return torch.cat([pos, torch.where(steep, rotations.multiply(quat, level), quat), drift], -1)
 
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
-        if self.alignment == "heading" and self.steep:
+        if self.alignment == "heading" and (self.steep or self.rig.follows()):
             placed = placed._replace(mount=self._levelled(placed))
         rays = self._rays(placed, tick, self.down, columns=self.columns, heading=self.alignment == "heading")
         if self.alignment == "heading" and not self.randomize.direction_jitter_deg:

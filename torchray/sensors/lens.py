@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Pinhole:
 
     `radial_tangential` is OpenCV's (k1, k2, p1, p2[, k3[, k4, k5, k6]]), and `fisheye` its (k1, k2, k3, k4).
     Any sequence will do, and is kept as a tuple. A pixel past the fold of its model has no ray.
+    `camera` names the MJCF camera that it came from, whose changes in a simulator it then follows.
     """
 
     width: int
@@ -64,6 +65,7 @@ class Pinhole:
     cy: float
     radial_tangential: Sequence[float] | None = None
     fisheye: Sequence[float] | None = None
+    camera: str | None = field(default=None, compare=False)
     _reach = math.pi / 2  # radians from the axis; no field, since it follows from them
 
     def __post_init__(self) -> None:
@@ -186,7 +188,9 @@ class Pinhole:
             fovy = checks.positive(f"the fovy of camera {name!r}", camera.fovy_deg, most=180)
             fx = fy = height / 2 / math.tan(math.radians(fovy) / 2)
             left = up = 0.0
-        return cls(width=width, height=height, fx=fx, fy=fy, cx=width / 2 - left, cy=height / 2 - up, **model)
+        return cls(
+            width=width, height=height, fx=fx, fy=fy, cx=width / 2 - left, cy=height / 2 - up, camera=name, **model
+        )
 
     def resized(self, *, width: int, height: int) -> "Pinhole":
         """The same view with another number of pixels."""

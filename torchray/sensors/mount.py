@@ -42,7 +42,7 @@ class Mount(Configured):
         kind: str = "body",
     ) -> None:
         super().__init__()
-        self.body, self.kind = body, checks.choice("kind", kind, ("body", "site", "camera"))
+        self.body, self.kind = body, checks.choice("kind", kind, ("body", "site", "camera", "origin"))
         self.convention = checks.choice("convention", convention, CONVENTIONS)
         if rpy_deg is not None:
             if quat is not None:
@@ -72,6 +72,13 @@ class Mount(Configured):
         """Looks where an MJCF camera does."""
         return cls(name, convention="opengl", kind="camera")
 
+    @classmethod
+    def from_origin(
+        cls, *, pos: Any = (0, 0, 0), quat: Any = None, rpy_deg: Any = None, convention: str = "world"
+    ) -> "Mount":
+        """A pose fixed at each environment's origin, which is the world's unless environments share one terrain."""
+        return cls(0, pos=pos, quat=quat, rpy_deg=rpy_deg, convention=convention, kind="origin")
+
     @property
     def settings(self) -> dict[str, Any]:
         """With the tensors that it has now: moving it to a device replaces them."""
@@ -86,7 +93,7 @@ class Mount(Configured):
 
     def attachment(self, scene: Scene) -> Attachment:
         """What `pos` and `quat` are relative to."""
-        if self.kind == "body":
+        if self.kind in ("body", "origin"):
             return Attachment(scene.body_id(self.body), (0.0, 0.0, 0.0), CONVENTIONS["world"])
         name = str(self.body)
         if self.kind == "site":

@@ -122,7 +122,7 @@ class Sensor(KeyedModule):
         self.num_envs = None if self.clock is None else self.clock.num_envs
         self.needs_state("a period", period != 1 or not isinstance(phase, int | float) or phase != 0)
         self.needs_state("randomize", errors != Randomization())
-        self.rig = Rig(scene, mounts, self.num_envs, errors)
+        self.rig = Rig(self.world, mounts, self.num_envs, errors)
         self.world.bodies_read |= frozenset(self.rig.ids)
         wanted = [outputs] if isinstance(outputs, str) else list(outputs)
         self.marks_fresh, allowed = "fresh" in wanted, (*own_outputs, *VECTORS, *IDS)

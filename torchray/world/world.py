@@ -48,6 +48,8 @@ class World(DeviceModule):
         kinds = set(compress(scene.kind, scene.selection))
         self.needs_poses = bool(moves.any())
         self.bodies_read = frozenset(description.body[scene.selection][moves].tolist())
+        # The frames of a backend that its sensor uses: a kind, and a place among the scene's.
+        self.frames_read: frozenset[tuple[str, int]] = frozenset()
         self.allowed = allowed_approximations(allow_approximate)
         self.required: tuple[str, ...] = ()
         used = {
@@ -169,6 +171,11 @@ class NativeWorld(World):
     def bind(self) -> None:
         native: Any = self.scene.description.native
         self.geometry, self.varies = native.caster(self.scene.selection), False
+        self.variables.worlds.add(self)
+
+    @property
+    def is_captured(self) -> bool:
+        return False
 
     def require(self, *uses: str, envs: int | None = None) -> None:
         if "face_id" in uses:
