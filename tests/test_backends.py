@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pickle
 import subprocess
 import sys
 
@@ -88,12 +89,63 @@ def test_a_step_uploads_once_from_pinned_memory():
 
 def test_sizes_follow_each_environments_model():
     datas = [data_at(model, model.qpos0) for model in (menagerie(), menagerie())]
-    backend = backends.create("mujoco", data=datas, variable_geoms=["held[0-4]", "fixed4"])
+    backend = backends.create("mujoco", data=datas, variable_geoms=["fixed4"])
     for name in ("held0", "held1", "held2", "held3", "held4", "fixed4"):
         datas[1].model.geom(name).size *= 0.6
     assert_sees_as_mujoco(backend, datas)
-    with pytest.raises(TorchrayError, match="environments 0 and 1 differ in geom_size"):
-        backends.create("mujoco", data=datas, variable_geoms=["fixed4"])
+    assert_sees_as_mujoco(backends.create("mujoco", data=datas), datas)
+
+
+def test_a_subclass_follows_sizes_and_keeps_a_users_until_they_change():
+    class Lift(backends.HostBackend):
+        radius = 1
+
+        def read_poses(self, bodies, out):
+            out[:] = 0, 0, 5, 1, 0, 0, 0
+
+        def read_sizes(self, geoms, out):
+            out[:] = self.radius, 0, 0
+
+    scene = torchray.Scene.from_arrays(["sphere"], size=[(0.5, 0, 0)], body_names=["world", "cabin"])
+    backend = Lift(scene.with_variables(num_envs=2, geoms=[0]), num_envs=2)
+    scan = torchray.HeightScan(backend.scene, torchray.Mount("cabin"), [(0, 0)], max_distance=9)
+    close(scan(backend.poses())["height"], 4)
+    backend.scene.set_geom(0, rows=[1], size=(2, 0, 0))
+    close(scan(backend.poses())["height"][:, 0], [4, 3])
+    backend.radius = 3
+    close(scan(backend.poses())["height"], 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copied_mujoco_simulator_and_its_sensor_follow_the_copy(duplicate):
+    first = Engine(1)
+    seen = first.backend.scene.select(bodies=["block"])
+    scan = torchray.HeightScan(seen, torchray.Mount("world", pos=(-5, 5, 3)), [(0, 0)], max_distance=5)
+    its_scan, second = duplicate((scan, first))
+    second.place(0, "block", (-5, 5, 1))
+    second.resize(0, "block_geom", (1, 1, 1))
+    close(its_scan(second.backend.poses())["height"], 1)
+    close(scan(first.backend.poses())["height"], 2.5)
+
+
+def test_a_change_that_a_plain_scenes_sensor_would_miss_is_refused():
+    simulator = Engine(1)
+    model, backend = simulator.datas[0].model, backends.create("mujoco", data=simulator.datas)
+    scan = torchray.HeightScan(torchray.Scene.from_mujoco(model), torchray.Mount("probe"), [(0, 0)], max_distance=5)
+    backend.poses(scan)
+    model.geom("floor").type = mujoco.mjtGeom.mjGEOM_ELLIPSOID
+    with pytest.raises(UnsupportedError, match="geom_type"):
+        backend.poses(scan)
+
+
+def test_a_simulator_without_the_optional_hooks_skips_their_scenarios():
+    class Plain(Engine):
+        copied = conformance.Simulator.copied
+
+        def __init__(self, num_envs, *, origins=None):
+            super().__init__(num_envs)
+
+    assert all("the Simulator" in conformance.check(Plain, name) for name in list(conformance.SCENARIOS)[-4:])
 
 
 def test_a_configuration_names_its_backend():
@@ -189,14 +241,18 @@ def test_no_simulator_or_framework_is_imported_with_torchray():
         ("rolled", "tilt"),
         ("swapped", "tilt"),
         ("first row", "independence"),
-        ("sizes", "size"),
+        ("resize", "size"),
         ("one buffer", "ownership"),
+        ("move_body", "moved static body"),
+        ("swap_mesh", "swapped mesh"),
+        ("move_site", "moved mount"),
+        ("not copied", "copied simulator"),
     ],
 )
 def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
     class Faulty(Engine):
-        def __init__(self, num_envs):
-            super().__init__(num_envs)
+        def __init__(self, num_envs, world=conformance.WORLD):
+            super().__init__(num_envs, world=world)
             read = self.backend.read_poses
 
             def misread(bodies, out):
@@ -211,12 +267,14 @@ def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
 
             self.backend.read_poses = misread
             if fault == "stale":
-                self.backend._kinematics = lambda model, data: None
+                self.backend._kinematics = lambda: None
             if fault == "one buffer":
                 poses, state = self.backend.poses, self.backend.poses()
                 self.backend.poses = lambda *modules: state.update_(poses()).copy()
-            if fault == "sizes":
-                self.resize = lambda *arguments: None
+            if fault in ("resize", "move_body", "swap_mesh", "move_site"):
+                setattr(self, fault, lambda *arguments: None)
+            if fault == "not copied":
+                self.copied = lambda: copy.deepcopy(self, {id(self.backend): self.backend})
 
     with pytest.raises(AssertionError, match="expected"):
         conformance.check(Faulty, caught_by)

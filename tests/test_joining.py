@@ -10,6 +10,7 @@ import torchray
 from tests import changes
 from tests.helpers import close, free_body, scene_of
 from torchray import TorchrayError, UnsupportedError, backends
+from torchray.runtime.graphs import CapturedStep
 
 WORLD = '<body name="shelf" pos="3 0 0"><geom name="crate" type="box" size="0.5 1 1"/></body>'
 BEAM = torchray.patterns.Beams([[0.0]], [[0.0]])
@@ -163,3 +164,12 @@ def test_the_tables_of_changes_in_the_docs_are_current(module):
     path, package = changes.PAGES[module]
     pytest.importorskip(package, reason=f"{package} is not installed")
     assert changes.page(module) == (changes.DOCS / path).read_text(), "run python -m tests.changes"
+
+
+def test_a_captured_step_refuses_a_world_that_it_was_not_captured_with():
+    simulator = Simulator()
+    step = CapturedStep(lidar(scene()), simulator.backend.poses(), lambda run: run)
+    with pytest.raises(TorchrayError, match="would ignore 'world_"):
+        step(simulator.shelve(4))
+    step = CapturedStep(lidar(scene()), simulator.shelve(4), lambda run: run)
+    close(ranges(step, simulator.shelve(5)), [2.5, 4.5])

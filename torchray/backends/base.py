@@ -45,7 +45,7 @@ class Backend(ABC):
                 world.meet(variables)
         if variables is not None and joining.varies(variables):
             entries[joining.key_of(variables)] = pos.new_empty(self.num_envs, 0)
-        return TensorDict(entries, batch_size=[self.num_envs])  # type: ignore[arg-type]
+        return TensorDict(entries, batch_size=[self.num_envs])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy follows another simulator, so it has variables of its own."""

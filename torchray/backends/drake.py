@@ -157,7 +157,7 @@ class DrakeBackend(HostBackend):
             "surface": surface,
             "shown": 1,
         }.items():
-            if (self._values[name][env, geom] != np.float32(value)).any():
+            if (self._values[name][env, geom] != np.array(value, np.float32)).any():
                 self._values[name][env, geom], self._stale = value, True
 
     def _watch_welds(self, env: int) -> None:

@@ -69,7 +69,7 @@ class MotrixBackend(HostBackend):
         super().__init__(scene, num_envs=envs, device=device)
         sized = np.isin(scene.kind, list(motrix_shapes.PRIMITIVES.values())) & scene.selection
         self._surfaces = {
-            geom: np.array([scene.encoding.surface_index[shape.surface] for shape in shapes])  # type: ignore[index]
+            geom: np.array([scene.encoding.surface_index[shape.surface] for shape in shapes])
             for geom, shapes in variants.items()
             if scene.kind[geom] == "mesh"
         }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchray.checks import Array
@@ -90,3 +91,11 @@ def varied(scene: Scene, envs: int, geoms: Names) -> Scene:
 
 def place_mounts(scene: Scene, bodies: Array, poses: Tensor) -> None:
     """Sensors on these static bodies are at `poses` [envs, bodies, 7] from now on."""
+    variables: Any = scene.variables
+    if "body" in variables.frames:
+        variables.frames["body"].copy_(poses)
+        return
+    variables.refuse_if_captured("a static body has moved")
+    slots = np.full(len(scene.body_names), -1)
+    slots[bodies] = np.arange(len(bodies))
+    variables.frames |= {"body slots": variables.own(torch.from_numpy(slots)), "body": variables.own(poses.float())}

@@ -84,7 +84,7 @@ class TensorBackend(Backend):
                 "this backend is a copy, and its source is a function or borrowed memory that was not copied with it; "
                 "give source as a method of the simulator, or make a new backend"
             )
-        tensor = self._source() if callable(self._source) else self._source
+        tensor: object = self._source() if callable(self._source) else self._source
         if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float32, torch.float64):
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TorchrayError(

@@ -142,7 +142,7 @@ def _variants(backend: Any, scene: Scene) -> dict[str, Tensor]:
     alphas = torch.from_numpy(np.r_[model.mat_rgba[:, 3], 0])
     shown = torch.where(material >= 0, alphas[material], _field(backend, "rgba")[..., 3]) != 0
     shown &= kind != int(optional("mujoco").mjtGeom.mjGEOM_NONE)
-    for geom in np.flatnonzero(shown.any(0).numpy() & ~scene.selection[: model.ngeom]):
+    for geom in np.flatnonzero(shown.any(0).numpy() & ~scene.selection[: model.ngeom]).tolist():
         raise UnsupportedError(
             f"geom {scene.description.label(geom)} is transparent in the scene's model and not in a variant; "
             "give it an alpha above 0 there"

@@ -75,6 +75,8 @@ def create_ray_caster(
 
 class _Caster(ray_query.RayCaster):
     caster_type = "torchray"
+    _variables: Any
+    _differences: Any
 
     def __init__(
         self, envs: int, rays: int, collision: Any, device: Any, static: Names | None, variable: Names | None
@@ -117,9 +119,9 @@ class _Caster(ray_query.RayCaster):
         # UniSim resolves filters itself, so its bodies need not come parents first.
         described = scene_from_collision(replace(collision, body_parent_ids=None), self._static)
         self._scene = varied(described, self._envs, () if self._variable is None else self._variable)
-        self._variables: Any = self._scene.variables
+        self._collision, self._variables = collision, self._scene.variables
+        self._differences = differences_of(self._scene, self._device)
         self._variables.to(self._device)
-        self._collision, self._differences = collision, differences_of(self._scene, self._device)
         self._static_ids = self._upload(np.flatnonzero(described.description.body_static))
         with torch.inference_mode(False):
             identity = torch.tensor([0.0, 0, 0, 1, 0, 0, 0], device=self._device)
@@ -129,7 +131,7 @@ class _Caster(ray_query.RayCaster):
     def close(self) -> None:
         self._geometry.cache_clear()
         self._closed, self._scene, self._collision, self._values = True, None, None, {}
-        vars(self).update(_variables=None, _differences=None)
+        self._variables = self._differences = None
         self._poses, self._own_poses, self._buffers = (), torch.empty(0), {}
 
     def _ready(self) -> Scene:
@@ -228,7 +230,7 @@ class _Caster(ray_query.RayCaster):
         self._follow(late)
         if late.any():
             raise TorchrayError(
-                f"geom {self._ready().description.label(late.argmax())} has changed, and the last trace missed that; "
+                f"geom {self._ready().description.label(int(late.argmax()))} has changed, and the last trace missed that; "
                 "name it in variable_geoms, or name none"
             )
 

@@ -87,6 +87,9 @@ class World(DeviceModule):
         elif joining.varies(variables):
             may_leave = True
         else:
+            # It stays free to serve any backend, but this one refuses the changes that it would miss.
+            if self not in variables.worlds and joining.alike(self.scene.description, variables.encoding.description):
+                variables.worlds.add(self)
             return
         if may_leave and joining.alike(self.scene.description, variables.encoding.description):
             if self.is_captured:
