@@ -9,13 +9,15 @@ import pytest
 import torch
 
 import torchray
+from tests import followed
 from tests.helpers import close, mj_rays
 from torchray import TorchrayError, UnsupportedError, nn, patterns
 
 pytest.importorskip("mjlab", reason="mjlab is not installed")
 
 import mujoco_warp
-from mjlab.entity import EntityCfg
+import warp as wp
+from mjlab.entity import EntityCfg, VariantEntityCfg
 from mjlab.envs import ManagerBasedRlEnv, ManagerBasedRlEnvCfg, mdp
 from mjlab.managers import (
     EventTermCfg,
@@ -29,7 +31,9 @@ from mjlab.managers import (
 from mjlab.scene import SceneCfg
 from mjlab.sensor import GridPatternCfg, ObjRef, RayCastSensorCfg
 from mjlab.tasks.registry import load_env_cfg
+from mjlab.terrains import TerrainEntityCfg
 
+from torchray.backends.mujoco_world import warp_arrays
 from torchray.integrations.mjlab import TorchraySensorCfg, observation, replace_ray_sensors
 
 # Float32 positions, tens of metres from the origin.
@@ -262,3 +266,172 @@ def test_only_mjlabs_own_ray_sensors_are_replaced():
     cfg.scene = replace(cfg.scene, sensors=(Custom("scan", ObjRef("body", "base", "robot")),))
     with pytest.raises(UnsupportedError, match="'scan' is a Custom"):
         replace_ray_sensors(cfg)
+
+
+def test_each_randomisation_of_mjlab_is_classified_and_documented():
+    written = {name for names in followed.mjlab_events().values() for name in names}
+    assert {"geom_size", "cam_fovy"} < written
+    assert [name for name in written if name.startswith(followed.GEOMETRIC) and not followed.is_classified(name)] == []
+    assert followed.split("events")[1] == followed.events_table(), "run python -m tests.followed"
+
+
+RIGGED = """<mujoco><asset><material name="paint"/><material name="air" rgba="1 1 1 0"/></asset>
+  <worldbody><body name="base"><freejoint/><geom name="shell" size="0.1"/><site name="eye" pos="0.03 0 0.02"/>
+  <camera name="wide" xyaxes="0 -1 0 0 0 1" fovy="70" resolution="16 12"/>
+  <camera name="real" xyaxes="0 -1 0 0 0 1" sensorsize="0.016 0.012" focal="0.009 0.009" resolution="16 12"/>
+  <body name="arm"><geom name="paddle" type="box" size="0.1 0.2 0.2" pos="1 0.3 0" material="paint"/>
+    <geom name="ghost" type="capsule" size="0.1 0.2" pos="1 -0.3 0.2" rgba="1 1 1 0"/>
+    <geom name="disc" type="cylinder" size="0.2 0.05" pos="0.7 0 -0.4" material="paint"/></body>
+</body></worldbody></mujoco>"""
+
+
+def rock(scale):
+    corners = f"-1 -1 0 1 -1 0 0 1 0 0 0 {scale}"
+    return lambda: mujoco.MjSpec.from_string(
+        f"""<mujoco><asset><mesh name="rock" vertex="{corners}" scale=".3 .3 .3"/></asset><worldbody>
+        <body name="rock"><freejoint/><geom name="rock" type="mesh" mesh="rock"/></body></worldbody></mujoco>"""
+    )
+
+
+def randomise_everything(cfg):
+    """Returns the events, which are all those that the docs call followed."""
+    cfg.scene.entities["robot"].spec_fn = lambda: mujoco.MjSpec.from_string(RIGGED)
+    place = EntityCfg.InitialStateCfg(pos=(1.5, -0.5, 1.2))
+    cfg.scene.entities["rock"] = VariantEntityCfg(variants={"low": rock(1), "tall": rock(3)}, init_state=place)
+    cfg.events = {"rest": EventTermCfg(func=mdp.reset_scene_to_default, mode="reset"), **cfg.events}
+    shift, turn = {"ranges": (-0.1, 0.1), "operation": "add"}, {"yaw_range": (-0.3, 0.3), "pitch_range": (-0.3, 0.3)}
+    coin = mdp.dr.Distribution("coin", lambda low, high, shape, device: torch.randint(2, shape, device=device).float())
+    blink, geoms = {"ranges": (0, 1), "distribution": coin, "operation": "abs"}, {"geom_names": ("paddle", "ghost")}
+    events = {
+        "geom_size": ({"ranges": (0.5, 1.5)}, geoms),
+        "geom_pos": (shift, geoms),
+        "geom_quat": (turn, geoms),
+        "geom_rgba": (blink, {"geom_names": ("ghost",)}),
+        "geom_matid": ({}, {"geom_names": ("disc",), "material_names": ("paint", "air")}),
+        "mat_rgba": (blink, {"material_names": ("paint",)}),
+        "body_pos": (shift, {"body_names": ("arm",)}),
+        "body_quat": (turn, {"body_names": ("arm",)}),
+        "site_pos": (shift, {"site_names": ("eye",)}),
+        "site_quat": (turn, {"site_names": ("eye",)}),
+        "cam_pos": (shift, {"camera_names": ("wide", "real")}),
+        "cam_quat": (turn, {"camera_names": ("wide", "real")}),
+        "cam_fovy": ({"ranges": (50, 90), "operation": "abs"}, {"camera_names": ("wide",)}),
+        "cam_intrinsic": ({"ranges": (-0.001, 0.001), "operation": "add"}, {"camera_names": ("real",)}),
+    }
+    for name, (params, names) in events.items():
+        chosen = {"asset_cfg": SceneEntityCfg("robot", **names)}
+        cfg.events[name] = EventTermCfg(func=getattr(mdp.dr, name), mode="reset", params=params | chosen)
+    return events
+
+
+def three_cameras(scene, num_envs):
+    eyes = {"eye": (torchray.Mount.from_site("robot/eye"), LENS)}
+    for name in ("robot/wide", "robot/real"):
+        eyes[name] = torchray.Mount.from_camera(name), torchray.Pinhole.from_camera(scene, name)
+    seen, options = scene.select(exclude_bodies=["robot/base"]), {"max_distance": REACH, "outputs": ["range"]}
+    return {name: torchray.DepthCamera(seen, *eye, **options) for name, eye in eyes.items()}
+
+
+def warp_ranges(env, name):
+    """MuJoCo Warp's own rays, from where it has the site or the camera, through the pixels of its intrinsics."""
+    sim, a, b = env.sim, *torch.meshgrid(torch.arange(16) - 7.5, torch.arange(12) - 5.5, indexing="xy")
+    if name == "eye":
+        i = sim.mj_model.site("robot/eye").id
+        pos, turn, rays = sim.data.site_xpos[:, i], sim.data.site_xmat[:, i], LENS.directions().flatten(0, 1)[None]
+    else:
+        i = sim.mj_model.camera(name).id
+        pos, turn, focal = (
+            sim.data.cam_xpos[:, i],
+            sim.data.cam_xmat[:, i],
+            6 / (sim.model.cam_fovy[:, i] / 2).deg2rad().tan(),
+        )
+        lens = (
+            1000 * sim.model.cam_intrinsic[:, i]
+            if name == "robot/real"
+            else focal[:, None] * torch.tensor([1, 1, 0, 0])
+        )
+        fx, fy, left, up = lens[:, :, None].unbind(1)
+        right, down = (a.flatten() + left) / fx, (b.flatten() + up) / fy
+        rays = torch.nn.functional.normalize(torch.stack([right, -down, -torch.ones_like(right)], -1), dim=-1)
+    directions = (rays @ turn.mT).contiguous()
+    origins, shape = pos[:, None].expand_as(directions).contiguous(), directions.shape[:2]
+    found = wp.zeros(shape, dtype=float), wp.zeros(shape, dtype=int), wp.zeros(shape, dtype=wp.vec3)
+    own, groups = wp.full(shape[1], sim.mj_model.body("robot/base").id, dtype=int), wp.types.vector(6, float)(-1.0)
+    vectors = (wp.from_torch(part, dtype=wp.vec3) for part in (origins, directions))
+    mujoco_warp.rays(sim.wp_model, sim.wp_data, *vectors, groups, True, own, *found)
+    distance, geom = (wp.to_torch(part) for part in found[:2])
+    return torch.where((distance < 0) | (distance > REACH), REACH, distance), geom
+
+
+def test_with_every_geometric_randomisation_readings_are_mujoco_warps_own():
+    names = "eye", "robot/wide", "robot/real"
+    cfg = camera_task(envs=4)
+    cfg.scene.sensors = tuple(
+        TorchraySensorCfg(name, lambda *given, name=name: three_cameras(*given)[name]) for name in names
+    )
+    terms = {name: ObservationTermCfg(func=observation, params={"sensor_name": name}) for name in names}
+    cfg.observations = {name: ObservationGroupCfg({"range": term}) for name, term in terms.items()}
+    assert (
+        f"| followed | {', '.join(f'`{name}`' for name in sorted(randomise_everything(cfg)))} |"
+        in followed.events_table()
+    )
+    env, seen = ManagerBasedRlEnv(cfg, "cpu"), set()
+    observed = env.reset()[0]
+    env.episode_length_buf[0] = 2
+    for _ in range(9):
+        for name in names:
+            ranges, geoms = warp_ranges(env, name)
+            close(observed[name], ranges, 1e-3)
+            seen.update(env.sim.mj_model.geom(geom).name for geom in geoms[geoms >= 0].tolist())
+        observed = env.step(torch.zeros(4, 0))[0]
+    assert {"robot/paddle", "robot/ghost", "robot/disc", "wall"} < seen
+    assert any(name.startswith("rock/") for name in seen)
+    scene = env.scene["eye"].pipeline.lanes[0].sensor.world.scene
+    assert not scene.static[list(scene.variables.geoms)].any()
+
+
+def test_with_every_geometric_randomisation_replaced_sensors_read_as_mjlabs():
+    pattern = GridPatternCfg(size=(1.2, 1.2), resolution=0.06, direction=(1, 0, -0.4))
+    sensor, runs = RayCastSensorCfg("scan", ObjRef("site", "eye", "robot"), pattern, max_distance=REACH), []
+    for replaced in (False, True):
+        cfg = small_task(sensor, ObservationTermCfg(func=mdp.height_scan, params={"sensor_name": "scan"}), 4)
+        randomise_everything(cfg)
+        if replaced:
+            replace_ray_sensors(cfg)
+        env = ManagerBasedRlEnv(cfg, "cpu")
+        env.reset(seed=0)
+        env.episode_length_buf[0] = 2
+        runs.append([env.step(torch.zeros(4, 0)) and env.scene["scan"].data.distances.clone() for _ in range(9)])
+    close(torch.stack(runs[1]), torch.stack(runs[0]), 1e-3)
+
+
+def test_a_large_array_is_compared_when_it_is_written_and_now_and_then(monkeypatch):
+    monkeypatch.setattr(warp_arrays, "LARGE", 1)
+    monkeypatch.setattr(warp_arrays, "AUDIT", 8)
+    cfg = camera_task(camera)
+    randomise_sizes(cfg)
+    env = ManagerBasedRlEnv(cfg, "cpu")
+    env.reset()
+    env.sim.model.geom_size[1, env.sim.mj_model.geom("wall").id, 0] = 0.8
+    close(env.step(torch.zeros(ENVS, 0))[0]["actor"][:, 0], depths(env), TOLERANCE)
+    env.sim.wp_data.geom_xpos.numpy()[1, env.sim.mj_model.geom("floor").id, 2] = -1
+    with pytest.raises(UnsupportedError, match=r"geom_xpos of geom 'floor'.*did not go through"):
+        [env.step(torch.zeros(ENVS, 0)) for _ in range(9)]
+
+
+def test_a_fixed_camera_is_mounted_on_each_environments_origin():
+    def task(mount):
+        def make(scene, num_envs):
+            return torchray.Lidar(scene, mount, patterns.Beams(0.0, -np.pi / 2), max_distance=9)
+
+        cfg = camera_task(make)
+        cfg.scene.spec_fn, cfg.scene.terrain = None, TerrainEntityCfg(terrain_type="plane")
+        cfg.events["throw"].params["pose_range"] = {}
+        return ManagerBasedRlEnv(cfg, "cpu")
+
+    env = task(torchray.Mount.from_origin(pos=(0, 0, 5)))
+    close(env.reset()[0]["actor"], 2.9, TOLERANCE)
+    env.scene.env_origins[1, 0] += 7
+    close(env.reset()[0]["actor"], 2.9, TOLERANCE)
+    with pytest.raises(TorchrayError, match=r"Mount\.from_origin"):
+        task(torchray.Mount("world", pos=(0, 0, 5)))

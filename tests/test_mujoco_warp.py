@@ -31,10 +31,10 @@ HAS_SIDES = not metadata.version("mujoco-warp").startswith("3.")
 DIFFERENCES = ["raycast.native_geometry", "raycast.rigid_mesh", "raycast.hfield"]
 
 
-def simulation(mj_model, envs=3, device="cpu", per_world=()):
+def simulation(mj_model, envs=3, device="cpu"):
     qpos = scattered_qpos(mj_model, envs)
     with wp.ScopedDevice(device):
-        model = mjw.put_model(mj_model, batch_sizes=dict.fromkeys(per_world, envs))
+        model = mjw.put_model(mj_model)
         data = mjw.make_data(mj_model, nworld=envs)
     data.qpos.assign(qpos.astype(np.float32))
     return {"mj_model": mj_model, "model": model, "data": data}, [data_at(copy.copy(mj_model), row) for row in qpos]
@@ -50,7 +50,7 @@ def test_poses_are_a_copy_of_the_simulators(device):
 
 @pytest.mark.parametrize("declared", [None, ["held[0-4]"]])
 def test_sizes_and_places_are_followed_per_world_after_the_arrays_are_replaced(declared):
-    parts, datas = simulation(menagerie(), per_world=() if declared else ["geom_size"])
+    parts, datas = simulation(menagerie())
     backend = torchray.backends.create("mujoco_warp", **parts, variable_geoms=declared)
     for env, data in enumerate(datas):
         for name in ("held0", "held1", "held2", "held3", "held4"):
@@ -59,21 +59,6 @@ def test_sizes_and_places_are_followed_per_world_after_the_arrays_are_replaced(d
     for field in ("geom_size", "geom_pos"):
         setattr(parts["model"], field, wp.array([getattr(data.model, field) for data in datas], dtype=wp.vec3))
     assert_sees_as_mujoco(backend, [data_at(data.model, data.qpos) for data in datas])
-
-
-def test_what_varies_and_is_not_followed_is_refused():
-    parts, _ = simulation(menagerie('<body name="post"><geom size="0.1"/></body>'))
-    backend = torchray.backends.create("mujoco_warp", **parts)
-    sizes = np.tile(parts["mj_model"].geom_size, (3, 1, 1))
-    sizes[2, parts["mj_model"].geom("tip").id] *= 2
-    parts["model"].geom_size = wp.array(sizes, dtype=wp.vec3)
-    with pytest.raises(UnsupportedError, match="geom_size has been given a row per world"):
-        backend.poses()
-    with pytest.raises(UnsupportedError, match="geom 'tip' has another geom_size"):
-        torchray.backends.create("mujoco_warp", **parts, variable_geoms=["held0"])
-    wp.to_torch(parts["model"].body_pos)[0, -1] += 1
-    with pytest.raises(UnsupportedError, match="static body 'post' has another body_pos"):
-        torchray.backends.create("mujoco_warp", **parts)
 
 
 def test_native_rays_agree_with_mujoco_on_any_selection(device):

@@ -1,6 +1,5 @@
 """The `MjModel` of each environment, read as if they were one model with a row per world."""
 
-# ruff: noqa: SLF001
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -148,7 +148,7 @@ class WarpWatcher:
         self.follower.notice(spans, report.why_late)
 
     def _write_heights(self, field: int) -> None:
-        shape = self._baseline.description.fields[field]._heights.shape  # noqa: SLF001
+        shape = self._baseline.description.fields[field]._heights.shape
         data = self.view("hfield_data")[self._field_starts[field] :][: shape[0] * shape[1]]
         heights = data.view(shape) * self.view("hfield_size")[field, 2]
         if not (heights.is_cpu and field in self._heights and torch.equal(heights, self._heights[field])):
