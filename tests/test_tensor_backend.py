@@ -91,6 +91,15 @@ def test_float64_poses_keep_their_precision_far_from_the_origin(world):
     matches(backend_of(scene, laid_out(datas, origins=far, dtype=torch.float64), origins=far).poses(), datas)
 
 
+def test_many_bodies_are_gathered_in_blocks_of_environments():
+    names = [f"body{index}" for index in range(3000)]
+    scene = torchray.Scene.from_arrays(["plane"], body_names=["world", *names])
+    source, origins = torch.randn(20, 3000, 13), torch.randn(20, 3)
+    state = backend_of(scene, source, bodies=names[::-1], quat_order="xyzw", origins=origins).poses()
+    close(state["body_pos"][:, 1:], source.flip(1)[..., :3] - origins[:, None], 0)
+    close(state["body_quat"][:, 1:], source.flip(1)[..., [6, 3, 4, 5]], 0)
+
+
 def test_origins_that_move_in_place_are_followed(world):
     _, datas, scene = world
     origins = torch.zeros(3, 3)

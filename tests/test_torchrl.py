@@ -71,6 +71,17 @@ def remembering(scene, *noise, envs=3, **options):
     return torchray.Pipeline(lidar(scene, num_envs=envs, **options), *noise, nn.History(3), num_envs=envs)
 
 
+def test_a_sensor_on_a_plain_scene_sees_a_changed_world_and_adds_no_other_key():
+    env = Corridor()
+    scene, backend = torchray.Scene.from_mujoco(env.carts.model), backend_of(env)
+    sensed = TransformedEnv(env, RayTransform(lidar(scene, num_envs=3), poses=backend))
+    before = sensed.reset()
+    env.carts.model.geom_pos[0, 0] += 1
+    after = sensed.reset()
+    close(after["range"][:, 0, 0], 5 - env.carts.x[:, 0])
+    assert set(after.keys()) == set(before.keys())
+
+
 def sensing(env, *noise, **options):
     backend = backend_of(env)
     pipeline = remembering(backend.scene, *noise, envs=backend.num_envs, **options)

@@ -44,7 +44,7 @@ class Engine(conformance.Simulator):
                 self.plant.world_body(), RigidTransform([2, -4, 2]), rock("small"), "rock", np.ones(4)
             )
             # Nor does it give a weld a frame that a context can move.
-            pillar = self.plant.AddRigidBody("pillar")
+            pillar = self.plant.AddRigidBody("pillar", self.plant.GetBodyByName("probe").model_instance())
             self.plant.RegisterVisualGeometry(pillar, RigidTransform([0.1, 0, 0]), Box(0.2, 1, 2), "shaft", np.ones(4))
             at = FixedOffsetFrame("pillar_at", self.plant.world_frame(), RigidTransform([2, 4, 2]))
             self.plant.WeldFrames(self.plant.AddFrame(at), pillar.body_frame())

@@ -30,11 +30,10 @@ class StaticRows:
         ids = self.bodies, carrier[self.bodies], np.searchsorted(self.bodies, described.body[geoms])
         with torch.inference_mode(False):
             self._rest, self._carrier_rest, self._offset = (x.to(device, torch.float32, copy=True) for x in tables)
-            self._rows, self._carriers, self._body_of = (torch.from_numpy(x).to(device) for x in ids)
+            self._rows, self.carriers, self._body_of = (torch.from_numpy(x).to(device) for x in ids)
 
-    def follow(self, given: Tensor, poses: Tensor) -> None:
-        """Take these bodies from the engine's poses [envs, all bodies, 7] into `poses`, and move their geoms."""
-        rows = given.index_select(1, self._carriers).float()
+    def follow(self, rows: Tensor, poses: Tensor) -> None:
+        """From the engine's `rows` of the `carriers`, put these bodies into `poses`, and move their geoms."""
         # An engine may leave a static body's row blank.
         usable = rows.isfinite().all(-1) & (rows[..., 3:] != 0).any(-1)
         rows[..., 3:] = rotations.normalise(rows[..., 3:])

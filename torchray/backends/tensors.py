@@ -18,6 +18,7 @@ from torchray.backends.parts import Change
 from torchray.backends.static_rows import StaticRows, carriers
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.module import BLOCK, empty
 from torchray.scene.scene import Scene, require_scene
 
 # A pose, or a pose and its velocities.
@@ -109,13 +110,19 @@ class TensorBackend(Backend):
         tensor = self._batched(self.num_envs)
         if tensor.device != self.device:
             raise TorchrayError(f"source was on {self.device} and is now on {tensor.device}; make a new backend")
-        # Indexing the last axis is slow, so the rows are gathered whole.
-        given = tensor.index_select(1, self._rows)
-        given = torch.cat([given[..., span] for span in self._spans], -1)
-        if self._origins is not None:
-            given[..., :3] -= self._origins[:, None]
-        poses = given.to(torch.float32, copy=self._static_rows is not None).index_copy_(1, self._static, self._rest)
-        if self._static_rows is not None:
+        poses = empty((self.num_envs, len(self._rows), 7), tensor.dtype, self.device)
+        block = max(BLOCK // (len(self._rows) * tensor.shape[2]), 1) if tensor.is_cpu else self.num_envs
+        for start in range(0, self.num_envs, block):
+            # Indexing the last axis is slow, so the rows are gathered whole.
+            envs = slice(start, start + block)
+            rows = tensor[envs].index_select(1, self._rows)
+            if self._origins is not None:
+                rows[..., :3] -= self._origins[envs, None]
+            torch.cat([rows[..., span] for span in self._spans], -1, out=poses[envs])
+        poses = poses.float()
+        given = None if self._static_rows is None else poses.index_select(1, self._static_rows.carriers)
+        poses.index_copy_(1, self._static, self._rest)
+        if self._static_rows is not None and given is not None:
             self._static_rows.follow(given, poses)
         pos, quat = poses.split([3, 4], -1)
         return self._state(pos, quat, *modules)

@@ -230,7 +230,7 @@ class _Caster(ray_query.RayCaster):
         self._follow(late)
         if late.any():
             raise TorchrayError(
-                f"geom {self._ready().description.label(int(late.argmax()))} has changed, and the last trace missed that; "
+                f"geom {self._ready().description.label(int(late.argmax()))} has changed, and a trace missed that; "
                 "name it in variable_geoms, or name none"
             )
 
