@@ -296,6 +296,8 @@ def rock(scale):
 def randomise_everything(cfg):
     """Returns the events, which are all those that the docs call followed."""
     cfg.scene.entities["robot"].spec_fn = lambda: mujoco.MjSpec.from_string(RIGGED)
+    # With variants mjlab compiles a copy, and takes the ids of the geoms from the spec that it has not compiled.
+    cfg.scene.spec_fn = lambda spec: furnish(spec) or spec.compile()
     place = EntityCfg.InitialStateCfg(pos=(1.5, -0.5, 1.2))
     cfg.scene.entities["rock"] = VariantEntityCfg(variants={"low": rock(1), "tall": rock(3)}, init_state=place)
     cfg.events = {"rest": EventTermCfg(func=mdp.reset_scene_to_default, mode="reset"), **cfg.events}

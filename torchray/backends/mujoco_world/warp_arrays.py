@@ -67,10 +67,11 @@ class WarpWatcher:
         """Frameworks replace an array to give it a row per world, and are about to fill it."""
         array = getattr(self._model if hasattr(self._model, name) else self._data, name)
         if name not in self._views or self._views[name][0] is not array:
+            if name in self._views:
+                self._patience = WAITED_CALLS
+                self._counted.pop(name, None)
             with torch.inference_mode(False):
                 self._views[name] = array, optional("warp").to_torch(array, requires_grad=False)
-            self._patience = WAITED_CALLS
-            self._counted.pop(name, None)
         return self._views[name][1]
 
     def read(self, name: str) -> Tensor:
