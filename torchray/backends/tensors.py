@@ -85,7 +85,7 @@ class TensorBackend(Backend):
                 "this backend is a copy, and its source is a function or borrowed memory that was not copied with it; "
                 "give source as a method of the simulator, or make a new backend"
             )
-        tensor: object = self._source() if callable(self._source) else self._source
+        tensor = self._source() if callable(self._source) else self._source
         if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float32, torch.float64):
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TorchrayError(
@@ -103,7 +103,8 @@ class TensorBackend(Backend):
                 f"bodies has {self._bodies} names, so source must have the shape [{count}, {self._bodies}, 7 or 13] "
                 f"or [{count} * {self._bodies}, 7 or 13]; got {shape}"
             )
-        return tensor
+        batched: Tensor = tensor
+        return batched
 
     @torch.no_grad()
     def poses(self, *modules: Module) -> TensorDict:
