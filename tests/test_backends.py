@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pickle
 import subprocess
 import sys
 
@@ -57,27 +58,6 @@ def test_mjbatch_gives_the_poses_of_this_step_and_leaves_the_physics_alone():
     assert np.array_equal(watched.bind("qpos"), alone.bind("qpos"))
 
 
-def test_only_the_bodies_in_use_are_read_and_into_the_same_buffers():
-    class Watched(type(backends.create("mujoco", data=stepped(menagerie(), 1)))):
-        def read_poses(self, bodies, out):
-            reads.append(([self.scene.body_names[body] for body in bodies], out.ctypes.data))
-            super().read_poses(bodies, out)
-
-    reads, backend = [], Watched(data=stepped(menagerie()))
-    terrain = backend.scene.select(bodies=["world", "marker"])
-    scan = torchray.HeightScan(terrain, torchray.Mount("tip"), [(0, 0)], max_distance=5)
-    pipeline = torchray.Pipeline(scan, num_envs=3)
-    with torch.inference_mode():
-        first = backend.poses(pipeline)
-    second = backend.poses(pipeline)
-    assert reads[0] == reads[1]
-    assert reads[0][0] == ["tip", "marker"]
-    close(first["body_pos"], second["body_pos"], 0)
-    assert second["body_pos"][:, backend.scene.body_id("arm")].isnan().all()
-    close(scan(second)["height"], scan(backend.poses())["height"], 0)
-    assert reads[2][0] == ["base", "arm", "tip", "marker"]
-
-
 def test_a_state_is_the_callers_to_keep_or_to_change():
     simulator, states = Engine(1), []
     for height in (1, 2, 3):
@@ -86,19 +66,6 @@ def test_a_state_is_the_callers_to_keep_or_to_change():
     close(torch.stack(states)["body_pos"][:, 0, simulator.backend.scene.body_id("probe"), 2], [1, 2, 3])
     states[-1].zero_()
     close(simulator.backend.poses()["body_quat"], (1, 0, 0, 0))
-
-
-def test_poses_for_one_sensor_are_refused_by_another_that_needs_more():
-    backend = backends.create("mujoco", data=stepped(menagerie()))
-    floor = backend.scene.select(bodies=["world"])
-    narrow, seeing, elsewhere = (
-        torchray.HeightScan(seen, torchray.Mount(body), [(0, 0)], max_distance=5)
-        for seen, body in ((floor, "tip"), (backend.scene.select(bodies=["arm"]), "tip"), (floor, "arm"))
-    )
-    for other in (seeing, elsewhere):
-        with pytest.raises(TorchrayError, match=r"leave out the body 'arm'.*backend\.poses"):
-            other(backend.poses(narrow))
-        close(other(backend.poses(narrow, other))["height"], other(backend.poses())["height"], 0)
 
 
 def test_poses_must_be_written_and_not_returned():
@@ -122,12 +89,63 @@ def test_a_step_uploads_once_from_pinned_memory():
 
 def test_sizes_follow_each_environments_model():
     datas = [data_at(model, model.qpos0) for model in (menagerie(), menagerie())]
-    backend = backends.create("mujoco", data=datas, variable_geoms=["held[0-4]", "fixed4"])
+    backend = backends.create("mujoco", data=datas, variable_geoms=["fixed4"])
     for name in ("held0", "held1", "held2", "held3", "held4", "fixed4"):
         datas[1].model.geom(name).size *= 0.6
     assert_sees_as_mujoco(backend, datas)
-    with pytest.raises(TorchrayError, match="environments 0 and 1 differ in geom_size"):
-        backends.create("mujoco", data=datas, variable_geoms=["fixed4"])
+    assert_sees_as_mujoco(backends.create("mujoco", data=datas), datas)
+
+
+def test_a_subclass_follows_sizes_and_keeps_a_users_until_they_change():
+    class Lift(backends.HostBackend):
+        radius = 1
+
+        def read_poses(self, bodies, out):
+            out[:] = 0, 0, 5, 1, 0, 0, 0
+
+        def read_sizes(self, geoms, out):
+            out[:] = self.radius, 0, 0
+
+    scene = torchray.Scene.from_arrays(["sphere"], size=[(0.5, 0, 0)], body_names=["world", "cabin"])
+    backend = Lift(scene.with_variables(num_envs=2, geoms=[0]), num_envs=2)
+    scan = torchray.HeightScan(backend.scene, torchray.Mount("cabin"), [(0, 0)], max_distance=9)
+    close(scan(backend.poses())["height"], 4)
+    backend.scene.set_geom(0, rows=[1], size=(2, 0, 0))
+    close(scan(backend.poses())["height"][:, 0], [4, 3])
+    backend.radius = 3
+    close(scan(backend.poses())["height"], 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copied_mujoco_simulator_and_its_sensor_follow_the_copy(duplicate):
+    first = Engine(1)
+    seen = first.backend.scene.select(bodies=["block"])
+    scan = torchray.HeightScan(seen, torchray.Mount("world", pos=(-5, 5, 3)), [(0, 0)], max_distance=5)
+    its_scan, second = duplicate((scan, first))
+    second.place(0, "block", (-5, 5, 1))
+    second.resize(0, "block_geom", (1, 1, 1))
+    close(its_scan(second.backend.poses())["height"], 1)
+    close(scan(first.backend.poses())["height"], 2.5)
+
+
+def test_a_change_that_a_plain_scenes_sensor_would_miss_is_refused():
+    simulator = Engine(1)
+    model, backend = simulator.datas[0].model, backends.create("mujoco", data=simulator.datas)
+    scan = torchray.HeightScan(torchray.Scene.from_mujoco(model), torchray.Mount("probe"), [(0, 0)], max_distance=5)
+    backend.poses(scan)
+    model.geom("floor").type = mujoco.mjtGeom.mjGEOM_ELLIPSOID
+    with pytest.raises(UnsupportedError, match="geom_type"):
+        backend.poses(scan)
+
+
+def test_a_simulator_without_the_optional_hooks_skips_their_scenarios():
+    class Plain(Engine):
+        copied = conformance.Simulator.copied
+
+        def __init__(self, num_envs, *, origins=None):
+            super().__init__(num_envs)
+
+    assert all("the Simulator" in conformance.check(Plain, name) for name in list(conformance.SCENARIOS)[-4:])
 
 
 def test_a_configuration_names_its_backend():
@@ -223,14 +241,18 @@ def test_no_simulator_or_framework_is_imported_with_torchray():
         ("rolled", "tilt"),
         ("swapped", "tilt"),
         ("first row", "independence"),
-        ("sizes", "size"),
+        ("resize", "size"),
         ("one buffer", "ownership"),
+        ("move_body", "moved static body"),
+        ("swap_mesh", "swapped mesh"),
+        ("move_site", "moved mount"),
+        ("not copied", "copied simulator"),
     ],
 )
 def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
     class Faulty(Engine):
-        def __init__(self, num_envs):
-            super().__init__(num_envs)
+        def __init__(self, num_envs, world=conformance.WORLD):
+            super().__init__(num_envs, world=world)
             read = self.backend.read_poses
 
             def misread(bodies, out):
@@ -245,12 +267,14 @@ def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
 
             self.backend.read_poses = misread
             if fault == "stale":
-                self.backend._kinematics = lambda model, data: None
+                self.backend._kinematics = lambda: None
             if fault == "one buffer":
                 poses, state = self.backend.poses, self.backend.poses()
                 self.backend.poses = lambda *modules: state.update_(poses()).copy()
-            if fault == "sizes":
-                self.resize = lambda *arguments: None
+            if fault in ("resize", "move_body", "swap_mesh", "move_site"):
+                setattr(self, fault, lambda *arguments: None)
+            if fault == "not copied":
+                self.copied = lambda: copy.deepcopy(self, {id(self.backend): self.backend})
 
     with pytest.raises(AssertionError, match="expected"):
         conformance.check(Faulty, caught_by)
