@@ -80,6 +80,10 @@ GEOM_HIDDEN = 25
 GEOM_VARIES = 26  # in the table: not zero if it is selected, and hangs in each environment's own tree
 GEOM_PLACE = 26  # in a variant: which leaf of that tree it is
 GEOM_RADIUS = 27  # in a variant: how far it reaches from its body's origin, or if it is fixed from its own
+# Not zero for a rounded mesh: this many times the ellipsoid in its box holds it. That is fattened by OVAL_SLACK of its
+# longest axis, so that none is nearly zero.
+GEOM_OVAL = 28
+OVAL_SLACK = 0.05
 
 # An entry of the list of moving geoms. Those of one body follow each other as a group; a variant is a group alone.
 MOVING_WORDS = 4

@@ -194,6 +194,10 @@ class Encoding:
         rank = np.argsort(np.argsort([isinstance(one, HeightField) for one, _ in shown], kind="stable"))
         return build.Surfaces(pool.lines, pool.roots[rank], pool.low[rank], pool.high[rank])
 
+    def _ovals(self, pool: build.Surfaces) -> dict[Any, float]:
+        meshes = enumerate(self.description.meshes)
+        return {mesh: build.oval(mesh._vertices @ self.turns[i].T, pool.low[i], pool.high[i]) for i, mesh in meshes}
+
     @property
     @_once
     def tables(self) -> tuple[Array, build.Surfaces]:
@@ -225,6 +229,10 @@ class Encoding:
             cells=cells,
             fixed=scene.body_static[scene.body],
         )
+        ovals = self._ovals(pool)
+        geoms.view(np.float32)[:, layout.GEOM_OVAL] = [
+            0 if geom in copies else ovals.get(surface, 0) for geom, surface in enumerate(scene.surface)
+        ]
         return _aligned(geoms).numpy(), build.Surfaces(
             _aligned(pool.lines).numpy(), *(x[: len(index)] for x in pool[1:])
         )
@@ -235,8 +243,8 @@ class Encoding:
         """A record for each mesh and then each height field."""
         scene, pool = self.description, self.tables[1]
         zero = np.zeros(len(pool.roots), int)
-        cells = [(0, 0)] * len(scene.meshes) + [np.subtract(field._heights.shape[::-1], 1) for field in scene.fields]
-        return build.encode_geoms(
+        cells = [(0, 0)] * len(scene.meshes) + [(x - 1, y - 1) for y, x in (one._heights.shape for one in scene.fields)]
+        bank = build.encode_geoms(
             kind=zero,
             rotation=self.turns,
             position=np.zeros_like(pool.low),
@@ -247,6 +255,8 @@ class Encoding:
             cells=np.reshape(cells, (-1, 2)),
             fixed=zero,
         )
+        bank.view(np.float32)[: len(scene.meshes), layout.GEOM_OVAL] = list(self._ovals(pool).values())
+        return bank
 
 
 def _slid(kinds: Array, position: Array, rotation: Array, half: Array) -> tuple[Array, Array]:

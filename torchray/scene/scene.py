@@ -228,7 +228,7 @@ class Scene:
 
     def geometry(self, device: torch.device | str = "cpu") -> Geometry:
         """The four tensors that `torch.ops.torchray` takes. They are shared, so do not change them."""
-        place, own = torch.empty(0, device=device).device, self.variables and self.variables.encoded
+        place, own = torch.empty(0, device=device).device, None if self.variables is None else self.variables.encoded
         if own is None:
             return self.encoding.geometry(self.selection, place)
         return self.encoding.geometry(self.selection, place, own.layout, own.surfaces)

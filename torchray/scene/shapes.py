@@ -40,7 +40,7 @@ class Shape(DeviceModule):
 
     @property
     def numbers(self) -> Tensor:
-        return self.values[:, : int(np.prod(self.size))].unflatten(1, self.size)
+        return torch.unflatten(self.values[:, : int(np.prod(self.size))], 1, self.size)
 
     def check_room(self, copies: int) -> None:
         limits.check("the scene", copies * 4 * layout.LINE * self.lines, "bytes of surfaces")

@@ -106,7 +106,10 @@ def _parts(arrays: dict[str, Array]) -> Parts:
     plain_meshes, count = len(meshes) - len(header["sheets"]), len(header["ropes"])
     flexes: dict[int, Mesh | Rope] = dict(zip(header["sheets"], meshes[plain_meshes:], strict=True))
     parts = split(arrays, "rope_vertices", np.float32, count), split(arrays, "edges", np.int32, count)
-    flexes |= {geom: Rope(*pair, radius) for (geom, radius), *pair in zip(header["ropes"], *parts, strict=True)}
+    flexes |= {
+        geom: Rope(vertices, edges, radius)
+        for (geom, radius), vertices, edges in zip(header["ropes"], *parts, strict=True)
+    }
     surfaces = [None, *meshes[:plain_meshes], *fields]
     check_ids("surface", check_table("surface", arrays["surface"], (len(header["kind"]),), np.int64), len(surfaces))
     plain: dict[str, Any] = {name: arrays[name] for name in _TABLES} | {name: tuple(header[name]) for name in _WORDS}

@@ -135,7 +135,8 @@ class Variables(DeviceModule):
         if key not in self.lists:
             slots = self.own(torch.from_numpy(self.encoded.slot_of[list(geoms)]))
             self.keep(key, (slots, self.own(slots.int())))
-        return self.encoded, *self.lists[key]
+        slots, words = self.lists[key]
+        return self.encoded, slots, words
 
     def _chosen(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """As given, and as a mask."""

@@ -6,6 +6,9 @@ from torchray_kernels import layout
 from torchray_kernels.build import binary, wide
 from torchray_kernels.build.binary import Array
 
+# A larger ellipsoid would cut too little from its box.
+MAX_OVAL = 1.2
+
 
 def encode_geoms(
     *,
@@ -32,6 +35,15 @@ def encode_geoms(
     records[:, layout.GEOM_CELLS : layout.GEOM_END] = cells
     records[:, layout.GEOM_FIXED] = fixed
     return records
+
+
+def oval(vertices: Array, low: Array, high: Array) -> float:
+    """`layout.GEOM_OVAL` of a mesh in this box."""
+    half = (high.astype(np.float64) - low) / 2
+    with np.errstate(all="ignore"):
+        scaled = (vertices - (low + half)) / (half + layout.OVAL_SLACK * half.max())
+    size = np.sqrt(np.einsum("ni,ni->n", scaled, scaled).max())
+    return 1.001 * float(size) if size < MAX_OVAL else 0.0
 
 
 def static_tree(records: Array, rows: Array) -> Array:

@@ -16,7 +16,7 @@ MAX_PAIRS = 2**21
 
 def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits) -> None:
     rays, poses = spread(rays, poses, hits.envs)
-    static = contents.leaves(geometry.static, layout.NODE) >> layout.TAG_BITS if len(geometry.static) else []
+    static: Any = contents.leaves(geometry.static, layout.NODE) >> layout.TAG_BITS if len(geometry.static) else []
     sources = geometry.moving[:, layout.MOVING_SOURCE].long()
     shared = torch.cat([geometry.geoms[static], geometry.geoms[sources[sources >= 0]]])
     if poses.variants is None:

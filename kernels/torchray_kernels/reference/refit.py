@@ -74,6 +74,7 @@ def _records(call: GeomRefit, envs: Tensor, changed: Tensor, places: Tensor) -> 
     reals[..., layout.GEOM_POSITION : layout.GEOM_HALF] = position
     for words in (slice(layout.GEOM_HALF, layout.GEOM_KIND), slice(layout.GEOM_ROOT, layout.GEOM_END)):
         records[..., words] = entry[..., words] * is_surface[:, None]
+    records[..., layout.GEOM_OVAL] = entry[..., layout.GEOM_OVAL] * is_surface
     box = reals[..., layout.GEOM_HALF : layout.GEOM_KIND].unflatten(-1, (2, 3))
     box[..., 0, :] = torch.where(is_surface[:, None], box[..., 0, :], half)
     shaped = torch.where(is_surface, known & (entry[..., layout.GEOM_HIDDEN] == 0), sized)
@@ -123,7 +124,7 @@ def _refit_nodes(words: Tensor, levels: list[int], first_line: int) -> None:
 
 def _hang(nodes: Tensor, records: Tensor, levels: list[int]) -> Tensor:
     """Returns the trees' costs."""
-    reals, bottom = nodes.view(torch.float32), _slots(*levels[-2:], nodes.device)
+    reals, bottom = nodes.view(torch.float32), _slots(levels[-2], levels[-1], nodes.device)
     (centre, half), shown = _boxes(records), records[..., layout.GEOM_HIDDEN] == 0
     half, slots = half.where(shown[..., None], -layout.HUGE), bottom[records[..., layout.GEOM_PLACE].long()]
     _put_boxes(reals, slots, centre - half, centre + half)

@@ -73,13 +73,15 @@ def cull(
         good &= far >= 0
         start = along_slabs(origin)
         end = along_slabs(plus(origin, scale(direction, tl.minimum(far, layout.MAX_LENGTH))))
-        lower, higher = (), ()
+        lower: tl.tuple = ()
+        higher: tl.tuple = ()
         for slab in tl.static_range(SLABS):
             lower = lower + (tl.where(good, tl.minimum(low[slab], tl.minimum(start[slab], end[slab])), low[slab]),)
             higher = higher + (tl.where(good, tl.maximum(high[slab], tl.maximum(start[slab], end[slab])), high[slab]),)
         low, high = lower, higher
         first += BLOCK
-    least, most = (), ()
+    least: tl.tuple = ()
+    most: tl.tuple = ()
     for slab in tl.static_range(SLABS):
         least, most = least + (tl.min(low[slab], 0),), most + (tl.max(high[slab], 0),)
 

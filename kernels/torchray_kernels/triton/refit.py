@@ -59,7 +59,9 @@ def put_box(slot: tl.tensor, low: Vector, high: Vector, mask: tl.tensor) -> None
 
 @triton.jit
 def node_bounds(node: tl.tensor) -> tuple[Vector, Vector]:
-    slots, low, high = node[:, None] + tl.arange(0, layout.WIDTH)[None, :], (), ()
+    slots = node[:, None] + tl.arange(0, layout.WIDTH)[None, :]
+    low: Vector = ()
+    high: Vector = ()
     centre, half = reals(slots + layout.NODE_CENTRE, layout.WIDTH), reals(slots + layout.NODE_HALF, layout.WIDTH)
     for axis in tl.static_range(3):
         low, high = low + (tl.min(centre[axis] - half[axis], 1),), high + (tl.max(centre[axis] + half[axis], 1),)
@@ -116,7 +118,8 @@ def refit_levels(
 @triton.jit
 def primitive_half(slot: Words, size: Vector) -> tuple[Vector, tl.tensor]:
     """And whether the size is usable."""
-    kind, half = bits_of(slot[layout.GEOM_KIND]), ()
+    kind = bits_of(slot[layout.GEOM_KIND])
+    half: Vector = ()
     usable = (kind != layout.CAPSULE) | (size[1] >= 0)
     for axis in tl.static_range(3):
         total = tl.zeros_like(size[0])
@@ -164,6 +167,7 @@ def put_records(
     shown = good & (tl.load(values + layout.VALUE_VISIBLE) != 0) & (tl.load(values + layout.VALUE_SHOWN) != 0)
     shown &= tl.where(is_surface, known & (bits_of(entry[layout.GEOM_HIDDEN]) == 0), usable)
     tl.store(records + layout.GEOM_HIDDEN, tl.where(shown, 0, 1), mask)
+    tl.store(records + layout.GEOM_OVAL, bits_of(entry[layout.GEOM_OVAL]), mask & is_surface)
     corner = plus(absolute(centre), half)
     offset = tl.where(bits_of(slot[layout.GEOM_FIXED]) != 0, 0.0, tl.sqrt(dot(position, position)))
     tl.store(records + layout.GEOM_RADIUS, bits_of(offset + tl.sqrt(dot(corner, corner))), mask)

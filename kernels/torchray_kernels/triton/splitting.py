@@ -36,7 +36,8 @@ def put_keys(
         i = tl.minimum(first + tl.arange(0, block), n - 1)
         start = i // size * size
         steps = tl.minimum(size, n - start)[:, None] * tl.arange(0, layout.AXIS_SAMPLES)[None, :] // layout.AXIS_SAMPLES
-        samples, spreads = centres + tl.load(order + start[:, None] + steps), ()
+        samples = centres + tl.load(order + start[:, None] + steps)
+        spreads: tl.tuple = ()
         for axis in tl.static_range(3):
             spreads = spreads + (tl.max(real(samples + axis * n), 1) - tl.min(real(samples + axis * n), 1),)
         longest = tl.where(spreads[2] > tl.maximum(spreads[0], spreads[1]), 2, (spreads[1] > spreads[0]).to(tl.int32))

@@ -12,14 +12,29 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.beams import finish_beams, longest_beam, push_touched, put_faces
 from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import PACKET, Lanes, count, first, lanes, maximum, minimum, select, with_bits
+from torchray_kernels.warp.lanes import (
+    PACKET,
+    Lanes,
+    count,
+    first,
+    fma,
+    fms,
+    lanes,
+    less,
+    maximum,
+    minimum,
+    select,
+    with_bits,
+)
 from torchray_kernels.warp.leaves import meet_leaf
-from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, prefetch, put_lanes, put_word, word
+from torchray_kernels.warp.loading import size_of
+from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, prefetch, put_lanes, put_word, real, word
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.queue import enqueue, queue_is_full
 from torchray_kernels.warp.rays import (
     Span,
     Triple,
+    dot,
     from_geom_position,
     load_fields,
     near_for_geom,
@@ -117,6 +132,17 @@ def descend(
 
 
 @wp.func
+def through_oval(origin: Triple, direction: Triple, centre: Triple, half: wp.vec3, size: float) -> int:
+    """The lines that pass through a mesh's ellipsoid, which has about half the outline of its box."""
+    s = wp.cw_div(wp.vec3(1.0), half + wp.vec3(layout.OVAL_SLACK * wp.max(half)))
+    o = Triple((origin.x - centre.x) * s[0], (origin.y - centre.y) * s[1], (origin.z - centre.z) * s[2])
+    d = Triple(direction.x * s[0], direction.y * s[1], direction.z * s[2])
+    moment = Triple(fms(o.y, d.z, o.z * d.y), fms(o.z, d.x, o.x * d.z), fms(o.x, d.y, o.y * d.x))
+    radius = fma(size_of(o), 4.0 * layout.PADDING, size)
+    return ~less(radius * radius * dot(d, d), dot(moment, moment))
+
+
+@wp.func
 def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, record: int, key: float) -> None:
     """Queue these packets' rays for a geom's surface, in its frame. `key` is what BEST_RECORD will hold."""
     geom = float(word(records, record + layout.GEOM_ID))
@@ -125,6 +151,7 @@ def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, rec
     padding = layout.PADDING * wp.max(wp.abs(load_vec3(records, record + layout.GEOM_CENTRE, 1)) + half)
     padded = Triple(lanes(half[0] + padding), lanes(half[1] + padding), lanes(half[2] + padding))
     box = Box(triple_of(records, record + layout.GEOM_CENTRE, 1), padded)
+    oval = real(records, record + layout.GEOM_OVAL)
     root_index = new_entry(scratch, root)
     bundle = room.QUEUED + word(scratch, room.PACKETS_QUEUED) * room.PACKET_WORDS
     kept = int(0)
@@ -141,6 +168,8 @@ def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, rec
         put_lanes(scratch, local + room.NEAR, near_for_geom(call, scratch, world, geom))
         put_lanes(scratch, local + room.RAY, load_lanes(scratch, world + room.RAY))
         span = rays_in_box(scratch, local, box)
+        if oval != 0.0:
+            span.mask = span.mask & through_oval(origin, direction, box.centre, half, oval)
         put_lanes(scratch, local + room.ENTRIES, entry_of(span, root_index))
         put_lanes(scratch, local + room.ENTRIES + PACKET, lanes(layout.HUGE))
         kept -= -span.mask >> 31

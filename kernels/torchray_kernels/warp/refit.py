@@ -56,7 +56,7 @@ class Surface:
 
 @wp.func
 def node_bounds(lines: Memory, node: int) -> Bounds:
-    bounds = Bounds()
+    bounds = Bounds(wp.vec3(), wp.vec3())
     for axis in range(3):
         centre = load_slots(lines, node + layout.NODE_CENTRE + layout.WIDTH * axis)
         half = load_slots(lines, node + layout.NODE_HALF + layout.WIDTH * axis)
@@ -141,6 +141,7 @@ def put_record(call: Geoms, env: int, index: int, record: Memory) -> None:
             put_word(record, at, word(entry, at))
         for at in range(layout.GEOM_ROOT, layout.GEOM_END):
             put_word(record, at, word(entry, at))
+        put_word(record, layout.GEOM_OVAL, word(entry, layout.GEOM_OVAL))
         shown = shown and known and word(entry, layout.GEOM_HIDDEN) == 0
     elif not put_primitive(record, slot, load_vec3(values, layout.VALUE_SIZE, 1)):
         shown = False
