@@ -286,7 +286,8 @@ RIGGED = """<mujoco><asset><material name="paint"/><material name="air" rgba="1 
 
 
 def rock(scale):
-    corners = f"-1 -1 0 1 -1 0 0 1 0 0 0 {scale}"
+    # Symmetric, since MuJoCo Warp's tree clips a lopsided mesh.
+    corners = f"-1 0 0 1 0 0 0 -1.2 0 0 1.2 0 0 0 -{scale} 0 0 {scale}"
     return lambda: mujoco.MjSpec.from_string(
         f"""<mujoco><asset><mesh name="rock" vertex="{corners}" scale=".3 .3 .3"/></asset><worldbody>
         <body name="rock"><freejoint/><geom name="rock" type="mesh" mesh="rock"/></body></worldbody></mujoco>"""
@@ -299,7 +300,7 @@ def randomise_everything(cfg):
     # With variants mjlab compiles a copy, and takes the ids of the geoms from the spec that it has not compiled.
     cfg.scene.spec_fn = lambda spec: furnish(spec) or spec.compile()
     place = EntityCfg.InitialStateCfg(pos=(1.5, -0.5, 1.2))
-    cfg.scene.entities["rock"] = VariantEntityCfg(variants={"low": rock(1), "tall": rock(3)}, init_state=place)
+    cfg.scene.entities["rock"] = VariantEntityCfg(variants={"low": rock(0.7), "tall": rock(2)}, init_state=place)
     cfg.events = {"rest": EventTermCfg(func=mdp.reset_scene_to_default, mode="reset"), **cfg.events}
     shift, turn = {"ranges": (-0.1, 0.1), "operation": "add"}, {"yaw_range": (-0.3, 0.3), "pitch_range": (-0.3, 0.3)}
     coin = mdp.dr.Distribution("coin", lambda low, high, shape, device: torch.randint(2, shape, device=device).float())

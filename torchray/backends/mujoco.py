@@ -37,19 +37,23 @@ class MujocoBackend(HostBackend):
         self._follower.write(self._models.read, self.upload.rest)
         self._pending: set[str] = set()
 
-    def _kinematics(self) -> None:
-        """mj_step leaves the poses of the step before."""
+    def _kinematics(self) -> Array:
+        """mj_step leaves the poses of the step before. Returns [envs, xpos and then xquat]."""
         mujoco = optional("mujoco")
         steps = [mujoco.mj_kinematics, *[mujoco.mj_comPos, mujoco.mj_flex] * (self._datas[0].model.nflex > 0)]
+        poses = bytearray()
         for data in self._datas:
             for step in steps:
                 step(data.model, data)
+            # At once, while they are in the cache.
+            poses += data.xpos.tobytes() + data.xquat.tobytes()
+        return np.frombuffer(poses, self._datas[0].xpos.dtype).reshape(len(self._datas), -1)
 
     def read_poses(self, bodies: Array, out: Array) -> None:
-        self._kinematics()
+        pos, quat = np.hsplit(self._kinematics(), [3 * len(self.scene.body_names)])
+        out[..., :3] = pos.reshape(len(out), -1, 3)[:, bodies]
+        out[..., 3:] = quat.reshape(len(out), -1, 4)[:, bodies]
         self._follow()
-        out[..., :3] = np.array([data.xpos for data in self._datas]).take(bodies, 1)
-        out[..., 3:] = np.array([data.xquat for data in self._datas]).take(bodies, 1)
 
     def _follow(self) -> None:
         follower, models = self._follower, self._models

@@ -36,7 +36,7 @@ class Baseline:
         cameras = [model.camera(name).id for name in description.cameras]
         named = {"site": [model.site(name).id for name in description.sites], "camera": cameras, "lens": cameras}
         for name, field in FIELDS.items():
-            values = getattr(data, IN_WORLD.get(name, name), getattr(model, name, None))
+            values: Any = getattr(data, IN_WORLD.get(name, name), getattr(model, name, None))
             if name in ASSETS:
                 values = np.zeros(len(description.meshes if field.owner == "mesh" else description.fields))
             if not field.owner or verdict(name, backend) not in (FOLLOWED, REFUSED) or not np.size(values):

@@ -52,7 +52,7 @@ class _Watch:
     def __init__(self, data: Any) -> None:
         self.data, self.model, self.envs, self.last = data, data.model, list[int](), b""
         arrays = (getattr(self.model, name, None) for name in FIELDS if name not in _MESH_ARRAYS)
-        self.arrays = [array for array in arrays if array is not None and array.size]
+        self.arrays = [array.data for array in arrays if array is not None and array.size]
         self.has_meshes = self.model.nmesh > 0
 
 
@@ -166,9 +166,9 @@ class Models:
         for name, source in IN_WORLD.items():
             arrays[name] = np.where(scene.body_static[:, None], getattr(watch.data, source), getattr(scene, name))
         inertial = _in_body(model.body_sameframe, model.body_ipos, model.body_iquat, model.body_ipos, model.body_iquat)
-        for kind in ("geom", "site"):
-            same, pos, quat, body = (getattr(model, f"{kind}_{x}") for x in ("sameframe", "pos", "quat", "bodyid"))
-            arrays[f"{kind}_pos"], arrays[f"{kind}_quat"] = _in_body(same, pos, quat, *(x[body] for x in inertial))
+        for part in ("geom", "site"):
+            same, pos, quat, body = (getattr(model, f"{part}_{x}") for x in ("sameframe", "pos", "quat", "bodyid"))
+            arrays[f"{part}_pos"], arrays[f"{part}_quat"] = _in_body(same, pos, quat, *(x[body] for x in inertial))
         return arrays
 
 
