@@ -210,10 +210,14 @@ def test_models_that_differ_from_the_start_share_a_bank():
         torchray.backends.create("mujoco", data=[*datas, mujoco.MjData(room())])
 
 
-def test_an_edit_to_a_shared_model_is_followed_by_a_compiled_sensor():
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_edits_to_a_shared_model_are_followed_again_and_again(compiled):
     model = copy.copy(room())
     backend = torchray.backends.create("mujoco", data=[mujoco.MjData(model) for _ in range(2)])
-    steps = [torch.compile(camera, backend="eager", fullgraph=True) for camera in sensors(backend.scene)[::3]]
+    steps = [
+        torch.compile(camera, backend="aot_eager", fullgraph=True) if compiled else camera
+        for camera in sensors(backend.scene)[::3]
+    ]
     close(readings(steps, backend.poses()), expected()[::3], 1e-4)
     for _ in range(2):
         for name in ("geom_size", "site_pos", "cam_pos", "cam_intrinsic", "hfield_data"):
