@@ -267,7 +267,9 @@ def test_the_scenarios_catch_a_faulty_adapter(fault, caught_by):
 
             self.backend.read_poses = misread
             if fault == "stale":
-                self.backend._kinematics = lambda: None
+                self.backend._kinematics = lambda: np.array(
+                    [[*data.xpos.flat, *data.xquat.flat] for data in self.datas]
+                )
             if fault == "one buffer":
                 poses, state = self.backend.poses, self.backend.poses()
                 self.backend.poses = lambda *modules: state.update_(poses()).copy()

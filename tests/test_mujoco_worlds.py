@@ -68,7 +68,7 @@ EDITS = {
     "cam_projection": ("real", lambda x: 1),
     "cam_distortion": ("real", lambda x: 0.1),
     "hfield_data": (slice(None), lambda x: 1 - x),
-    "hfield_size": (0, lambda x: 2 * x),
+    "hfield_size": (0, lambda x: x * (2, 1, 1, 1)),
     "mesh_vert": (3, lambda x: 2 * x),
     "mesh_face": (3, lambda x: x[::-1]),
     "flex_radius": (0, lambda x: 2 * x),
@@ -341,3 +341,12 @@ def test_comparing_reads_nothing_from_the_device_and_copies_no_array():
 def test_rotations_from_matrices():
     quat = torch.cat([torch.eye(4), rotations.normalise(torch.randn(50, 4))])
     close((rotations.from_matrix(rotations.matrix(quat)) * quat).sum(-1).abs(), 1)
+
+
+def test_the_elevation_of_a_height_field_is_followed_in_mujoco_warp():
+    simulator, raised = simulate("mujoco_warp", room()), copy.copy(room())
+    source = simulator.create()
+    raised.hfield_size[0, 2] = 1.3
+    simulator.write("hfield_size", 0, raised.hfield_size)
+    state = source.poses()
+    close(readings(sensors(source.scene), state), afresh(raised), 1e-4)
