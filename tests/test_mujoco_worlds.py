@@ -68,7 +68,7 @@ EDITS = {
     "cam_projection": ("real", lambda x: 1),
     "cam_distortion": ("real", lambda x: 0.1),
     "hfield_data": (slice(None), lambda x: 1 - x),
-    "hfield_size": (0, lambda x: 2 * x),
+    "hfield_size": (0, lambda x: x * (2, 1, 1, 1)),
     "mesh_vert": (3, lambda x: 2 * x),
     "mesh_face": (3, lambda x: x[::-1]),
     "flex_radius": (0, lambda x: 2 * x),
@@ -210,10 +210,14 @@ def test_models_that_differ_from_the_start_share_a_bank():
         torchray.backends.create("mujoco", data=[*datas, mujoco.MjData(room())])
 
 
-def test_an_edit_to_a_shared_model_is_followed_by_a_compiled_sensor():
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_edits_to_a_shared_model_are_followed_again_and_again(compiled):
     model = copy.copy(room())
     backend = torchray.backends.create("mujoco", data=[mujoco.MjData(model) for _ in range(2)])
-    steps = [torch.compile(camera, backend="eager", fullgraph=True) for camera in sensors(backend.scene)[::3]]
+    steps = [
+        torch.compile(camera, backend="aot_eager", fullgraph=True) if compiled else camera
+        for camera in sensors(backend.scene)[::3]
+    ]
     close(readings(steps, backend.poses()), expected()[::3], 1e-4)
     for _ in range(2):
         for name in ("geom_size", "site_pos", "cam_pos", "cam_intrinsic", "hfield_data"):
@@ -337,3 +341,12 @@ def test_comparing_reads_nothing_from_the_device_and_copies_no_array():
 def test_rotations_from_matrices():
     quat = torch.cat([torch.eye(4), rotations.normalise(torch.randn(50, 4))])
     close((rotations.from_matrix(rotations.matrix(quat)) * quat).sum(-1).abs(), 1)
+
+
+def test_the_elevation_of_a_height_field_is_followed_in_mujoco_warp():
+    simulator, raised = simulate("mujoco_warp", room()), copy.copy(room())
+    source = simulator.create()
+    raised.hfield_size[0, 2] = 1.3
+    simulator.write("hfield_size", 0, raised.hfield_size)
+    state = source.poses()
+    close(readings(sensors(source.scene), state), afresh(raised), 1e-4)
