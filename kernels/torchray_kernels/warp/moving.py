@@ -6,16 +6,18 @@ from torchray_kernels import layout
 from torchray_kernels.warp import room
 from torchray_kernels.warp.beams import beams_at, touches
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.lanes import PACKET, first, lanes
+from torchray_kernels.warp.lanes import PACKET, compress, count, lanes
 from torchray_kernels.warp.memory import (
     Memory,
     load_lanes,
+    load_slots,
     load_vec3,
     part,
     place_of,
     prefetch,
     put_lanes,
     put_real,
+    put_slots,
     put_vec3,
     put_word,
     real,
@@ -24,7 +26,7 @@ from torchray_kernels.warp.memory import (
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.poses import Pose, load_pose, put_box, record_pose, world_bounds
 from torchray_kernels.warp.rays import Triple, load_fields, shift, triple_of
-from torchray_kernels.warp.room import groups_start, placed_nodes_start
+from torchray_kernels.warp.room import groups_start, near_groups_start, placed_nodes_start
 
 # A centre, a reach, a shell and a first geom.
 WAITING_WORDS = 6
@@ -87,6 +89,7 @@ def bound_groups(call: Call, scratch: Memory, env: int, eye: wp.vec3) -> None:
             put_real(scratch, group + room.GROUP_LOW + PACKET * axis, real(scratch, at + axis) - real(scratch, at + 3))
             put_real(scratch, group + room.GROUP_HIGH + PACKET * axis, real(scratch, at + axis) + real(scratch, at + 3))
         put_word(scratch, group + room.GROUP_FIRST, word(scratch, at + 5))
+        put_word(scratch, group + room.GROUP_AT, group)
         at += WAITING_WORDS
 
 
@@ -129,31 +132,39 @@ def place_group(call: Call, scratch: Memory, env: int, start: int, group: int) -
 
 
 @wp.func
-def list_near_groups(call: Call, scratch: Memory, env: int, near: int) -> int:
-    """Place the groups that the bundle's one beam touches, and list their geoms from `near` on. Returns the end."""
+def list_near_groups(call: Call, scratch: Memory, near: int) -> int:
+    """Those that the bundle's one beam touches, from `near` on. Returns the end."""
     beam = beams_at(scratch, room.BUNDLE_BEAM)
     end = int(near)
     left = int(word(scratch, room.GROUP_COUNT))
     block = int(groups_start(call))
     while left > 0:
-        mask = touches(
-            beam, load_fields(scratch, block + room.GROUP_LOW), load_fields(scratch, block + room.GROUP_HIGH)
-        )
-        mask &= (1 << wp.min(left, PACKET)) - 1
-        while mask != 0:
-            group = block + first(mask)
-            if word(scratch, group + room.GROUP_FIRST) < 0:
-                place_group(call, scratch, env, ~word(scratch, group + room.GROUP_FIRST), group)
-            index = int(word(scratch, group + room.GROUP_FIRST))
-            last = word(call.moving, index * layout.MOVING_WORDS + layout.MOVING_END)
-            while index < last:
-                put_word(scratch, end, slot_of(index))
-                end += 2
-                index += 1
-            mask &= mask - 1
+        low = load_fields(scratch, block + room.GROUP_LOW)
+        mask = touches(beam, low, load_fields(scratch, block + room.GROUP_HIGH)) & (1 << wp.min(left, PACKET)) - 1
+        for half in range(2):
+            some = mask >> layout.WIDTH * half & 255
+            groups = load_slots(scratch, block + room.GROUP_AT + layout.WIDTH * half)
+            put_slots(scratch, end, compress(groups, some, word(scratch, room.SET_SLOTS + some)))
+            end += count(some)
         left -= PACKET
         block += room.GROUP_WORDS
     return end
+
+
+@wp.func
+def place_new_groups(call: Call, scratch: Memory, env: int, near: int, end: int, waiting: int) -> None:
+    """They are listed first, so that no branch lies between them and their long sums overlap."""
+    last = int(waiting)
+    at = int(near)
+    while at < end:
+        put_word(scratch, last, word(scratch, at))
+        last -= word(scratch, word(scratch, at) + room.GROUP_FIRST) >> 31
+        at += 1
+    at = int(waiting)
+    while at < last:
+        group = word(scratch, at)
+        place_group(call, scratch, env, ~word(scratch, group + room.GROUP_FIRST), group)
+        at += 1
 
 
 @wp.func
@@ -161,19 +172,23 @@ def push_moving(call: Call, scratch: Memory, env: int, packets: int, stack: int)
     """As `push_touched`, for all moving geoms."""
     if word(scratch, room.GROUP_COUNT) < 0:
         bound_groups(call, scratch, env, load_vec3(scratch, room.PACKETS + room.ORIGIN, PACKET))
-    end = list_near_groups(call, scratch, env, stack)
+    at = int(near_groups_start(call))
+    end = list_near_groups(call, scratch, at)
+    place_new_groups(call, scratch, env, at, end, stack)
     beams = beams_at(scratch, room.WORLD_BEAMS)
     top = int(stack)
-    at = int(stack)
     while at < end:
-        slot = word(scratch, at)
-        box = placed_nodes_start(call) + slot
-        centre = triple_of(scratch, box + layout.NODE_CENTRE, layout.WIDTH)
-        half = triple_of(scratch, box + layout.NODE_HALF, layout.WIDTH)
-        low = Triple(centre.x - half.x, centre.y - half.y, centre.z - half.z)
-        touching = packets & touches(beams, low, shift(centre, half))
-        put_word(scratch, top, slot)
-        put_word(scratch, top + 1, touching)
-        top += 2 & (-touching >> 31)
-        at += 2
+        index = int(word(scratch, word(scratch, at) + room.GROUP_FIRST))
+        last = word(call.moving, index * layout.MOVING_WORDS + layout.MOVING_END)
+        while index < last:
+            box = placed_nodes_start(call) + slot_of(index)
+            centre = triple_of(scratch, box + layout.NODE_CENTRE, layout.WIDTH)
+            half = triple_of(scratch, box + layout.NODE_HALF, layout.WIDTH)
+            low = Triple(centre.x - half.x, centre.y - half.y, centre.z - half.z)
+            touching = packets & touches(beams, low, shift(centre, half))
+            put_word(scratch, top, slot_of(index))
+            put_word(scratch, top + 1, touching)
+            top += 2 & (-touching >> 31)
+            index += 1
+        at += 1
     return top

@@ -80,13 +80,16 @@ STACKS = _reserve((QUEUE_RAYS + BUNDLE) * STACK_STRIDE)
 # Moving bodies are sorted into shells around the sensor. Their count is negative until that is done.
 SHELLS = 64
 SHELL_COUNTS, GROUP_COUNT = _reserve(SHELLS), _reserve(1)
-# The rest grows with the moving geoms: their records, their boxes as nodes, their groups, and the stack over geoms.
+# The rest grows with the moving geoms: their records, their boxes as nodes, their groups, a list of those,
+# and the stack over geoms.
 PLACED = _size
-# Sixteen groups have a line for each coordinate of their boxes, and one for their first geoms, negated until placed.
-GROUP_LOW, GROUP_HIGH, GROUP_FIRST, GROUP_WORDS = (PACKET * line for line in (0, 3, 6, 7))
+# Sixteen groups have a line for each coordinate of their boxes, one for their first geoms, negated until they are
+# placed, and one for their own addresses.
+GROUP_LOW, GROUP_HIGH, GROUP_FIRST, GROUP_AT, GROUP_WORDS = (PACKET * line for line in (0, 3, 6, 7, 8))
 _NODES_AT = PACKET * layout.GEOM_WORDS
 _GROUPS_AT = _NODES_AT + 2 * layout.NODE_WORDS
-_STACK_AT = _GROUPS_AT + GROUP_WORDS
+_NEAR_AT = _GROUPS_AT + GROUP_WORDS
+_STACK_AT = _NEAR_AT + PACKET
 
 
 def scratch_words(moving_geoms: int) -> int:
@@ -106,6 +109,11 @@ def placed_nodes_start(call: Call) -> int:
 @wp.func
 def groups_start(call: Call) -> int:
     return PLACED + blocks_of(call) * _GROUPS_AT
+
+
+@wp.func
+def near_groups_start(call: Call) -> int:
+    return PLACED + blocks_of(call) * _NEAR_AT
 
 
 @wp.func
