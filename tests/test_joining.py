@@ -3,12 +3,13 @@
 import copy
 import pickle
 
+import mujoco
 import pytest
 import torch
 
 import torchray
 from tests import changes
-from tests.helpers import close, free_body, scene_of
+from tests.helpers import close, free_body, model_of, scene_of
 from torchray import TorchrayError, UnsupportedError, backends
 from torchray.runtime.graphs import CapturedStep
 
@@ -131,8 +132,8 @@ def test_a_sensor_does_not_take_one_backends_world_to_another():
     changed, unchanged, sensor = Simulator(), Simulator(), lidar(scene())
     close(ranges(sensor, changed.shelve(4)), [2.5, 3.5])
     with pytest.raises(TorchrayError, match="not from it"):
-        sensor(unchanged.backend.poses())
-    close(ranges(sensor, unchanged.backend.poses(sensor)), 2.5)
+        sensor(unchanged.backend.poses().clone())
+    close(ranges(sensor, unchanged.backend.poses()), 2.5)
 
 
 def test_a_cloned_state_for_one_sensor_serves_another():
@@ -153,7 +154,7 @@ def test_a_compiled_sensor_joins_or_refuses():
     for sensor in (own, loaded):
         close(ranges(sensor, simulator.backend.poses()), 2.5)
     close(ranges(own, simulator.shelve(4).clone()), [2.5, 3.5])
-    with pytest.raises(Exception, match="built on another scene"):
+    with pytest.raises(Exception, match="not the one that this module sees"):
         loaded(simulator.backend.poses())
     close(ranges(loaded, simulator.backend.poses(loaded)), [2.5, 3.5])
     close(ranges(loaded, simulator.shelve(5)), [2.5, 4.5])
@@ -173,3 +174,68 @@ def test_a_captured_step_refuses_a_world_that_it_was_not_captured_with():
         step(simulator.shelve(4))
     step = CapturedStep(lidar(scene()), simulator.shelve(4), lambda run: run)
     close(ranges(step, simulator.shelve(5)), [2.5, 4.5])
+
+
+WALL = """<site name="eye" pos="0 0.1 0"/><body name="wall" pos="2 0 0"><geom name="wall" type="box" size="0.1 1 1"/></body>
+  <geom name="hills" type="hfield" hfield="hills" pos="0 0 -9"/>"""
+
+
+def walls(**options):
+    model = model_of(WALL, '<asset><hfield name="hills" nrow="2" ncol="2" size="1 1 1 1"/></asset>')
+    datas = [mujoco.MjData(copy.copy(model)) for _ in range(2)]
+    backend = backends.create("mujoco", data=datas, **options)
+    return datas, backend, eye(backend.scene)
+
+
+def eye(seen):
+    return torchray.Lidar(seen, torchray.Mount.from_site("eye"), BEAM, max_distance=9)
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_sensor_from_a_randomised_world_sees_a_fresh_one_or_refuses(duplicate):
+    (datas, training, sensor), fresh = walls(), walls()[1]
+    datas[1].model.body("wall").pos[0] = 5
+    close(sensor(training.poses())["range"].flatten(), [1.9, 4.9], 1e-5)
+    sensor = duplicate(sensor)
+    with pytest.raises(Exception, match="not the one that this module sees"):
+        torch.compile(sensor, fullgraph=True, backend="eager")(fresh.poses())
+    close(sensor(fresh.poses())["range"].flatten(), 1.9, 1e-5)
+
+
+def test_a_saved_world_keeps_its_mounts_and_joins_its_backend_again(tmp_path):
+    datas, backend, _ = walls()
+    datas[1].model.site("eye").pos[0], datas[1].model.geom("wall").size[0] = 1, 0.5
+    poses = backend.poses().select("body_pos", "body_quat")
+    backend.scene.save(tmp_path / "world.npz")
+    sensor = eye(torchray.Scene.load(tmp_path / "world.npz"))
+    close(sensor(poses)["range"].flatten(), [1.9, 0.5], 1e-5)
+    datas[0].model.geom("wall").size[0] = 1
+    close(sensor(backend.poses())["range"].flatten(), [1, 0.5], 1e-5)
+
+
+@pytest.mark.parametrize("written_first", [True, False])
+def test_a_geom_cannot_be_placed_on_a_static_body_that_the_simulator_moves(written_first):
+    datas, backend, _ = walls(variable_geoms=["wall"])
+    steps = [lambda: backend.scene.set_geom("wall", pos=(0.5, 0, 0)), backend.poses][:: 1 if written_first else -1]
+    datas[1].model.body("wall").pos[0] = 5
+    steps[0]()
+    with pytest.raises(UnsupportedError, match="moves the static body of geom 'wall'"):
+        steps[1]()
+
+
+def test_another_mjdata_in_the_list_is_refused():
+    datas, backend, _ = walls()
+    datas[1] = mujoco.MjData(datas[0].model)
+    with pytest.raises(UnsupportedError, match="list of MjData has changed"):
+        backend.poses()
+
+
+def test_following_does_not_use_up_the_limit_on_recompiles():
+    datas, backend, sensor = walls()
+    model, compiled = datas[1].model, torch.compile(sensor, fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        compiled(backend.poses())
+        for values in (model.geom("wall").size, model.site("eye").pos, model.hfield_data):
+            values[0] += 0.25
+            ranges = compiled(backend.poses())["range"]
+    close(ranges.flatten(), [1.9, 1.4], 1e-5)

@@ -266,6 +266,8 @@ def test_values_follow_the_order_of_the_names_and_one_axis_is_that_of_the_geoms(
             "'post2' cannot",
         ),
         (lambda s: s.set_geom(["post0", "sheet"], size=(2, 2, 2)), TorchrayError, "'sheet' is a mesh"),
+        (lambda s: s.set_geom({"post0", "post1"}, visible=[True, False]), TorchrayError, "a set has no order"),
+        (lambda s: s.set_geom("post0", size=[torch.ones(3)] * 3), TorchrayError, "torch.stack"),
         (lambda s: s.set_geom("sheet", mesh=0), TorchrayError, "with its own vertices"),
         (lambda s: s.set_geom("hills", mesh=0), TorchrayError, "hfield, which has no mesh"),
         (lambda s: s.set_geom("hills", field=1), TorchrayError, "field=1; the scene has 1 fields"),
@@ -318,3 +320,14 @@ def test_heights_are_kept_once_until_rows_differ_and_a_captured_graph_refuses_th
     vars(sensor.world.geometry[-1])[torchray.ops.CAPTURED] = True
     with pytest.raises(UnsupportedError, match="once before the capture"):
         scene.set_heights("hills", np.ones((2, 3)), rows=[1])
+
+
+@pytest.mark.parametrize("height", [12, 60])
+def test_a_scan_deep_in_a_terrain_from_the_bank_reads_its_surface(height):
+    levels = [HeightField(np.full((5, 7), z), half_size=(4, 4)) for z in (0, height)]
+    scene = Scene.from_arrays(levels[:1], fields=levels, body_names=["world", "foot"]).with_variables(
+        num_envs=2, geoms=[0]
+    )
+    scan = torchray.HeightScan(scene, torchray.Mount("foot"), [(0.1, 0.2)], max_distance=50)
+    scene.set_geom(0, field=[0, 1])
+    close(scan(posed([(0, 0, 1)] * 2))["height"][:, 0], [1, 1 - height], 1e-4)

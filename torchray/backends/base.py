@@ -45,6 +45,9 @@ class Backend(ABC):
                 world.meet(variables)
         if variables is not None and joining.varies(variables):
             entries[joining.key_of(variables)] = pos.new_empty(self.num_envs, 0)
+            variables.check_placed()
+        elif variables is not None:
+            joining.mark(pos, variables)
         return TensorDict(entries, batch_size=[self.num_envs])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

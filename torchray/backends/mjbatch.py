@@ -1,6 +1,6 @@
 """mjbatch: many MuJoCo worlds on a thread pool."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torchray.backends.host import HostBackend
 from torchray.backends.mujoco_world.baseline import IN_WORLD, Baseline
 from torchray.backends.mujoco_world.follower import Follower
 from torchray.checks import Array
-from torchray.errors import TorchrayError
+from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.scene import Scene
 from torchray.scene.selection import Names
@@ -42,6 +42,9 @@ class MjbatchBackend(HostBackend):
         self._follower = Follower(baseline, self._arrays.__getitem__, batch.num_sims, variable_geoms)
         super().__init__(self._follower.scene, num_envs=batch.num_sims, device=device)
         self._follower.write(self._arrays.__getitem__, self.upload.rest)
+
+    def __getstate__(self) -> NoReturn:
+        raise UnsupportedError("an mjbatch.Batch cannot be copied or pickled, so neither can its backend")
 
     def read_poses(self, bodies: Array, out: Array) -> None:
         if self._kinematics:

@@ -1,5 +1,6 @@
 """Plain MuJoCo: one `MjData` per environment."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torchray.backends.host import HostBackend
 from torchray.backends.mujoco_world.follower import Follower
 from torchray.checks import Array
-from torchray.errors import TorchrayError
+from torchray.errors import TorchrayError, UnsupportedError
 from torchray.extras import optional
 from torchray.scene.selection import Names
 
@@ -26,7 +27,8 @@ class MujocoBackend(HostBackend):
         mujoco = optional("mujoco")
         from torchray.backends.mujoco_world.models import Models
 
-        self._datas = list(data) if isinstance(data, Sequence) else [data]
+        self._given = data if isinstance(data, Sequence) else [data]
+        self._datas = list(self._given)
         if not self._datas or not all(isinstance(each, mujoco.MjData) for each in self._datas):
             raise TorchrayError(f"data must be an MjData or a list of them; got {data!r:.200}")
         self._models = Models(self._datas)
@@ -40,6 +42,12 @@ class MujocoBackend(HostBackend):
     def _kinematics(self) -> Array:
         """mj_step leaves the poses of the step before. Returns [envs, xpos and then xquat]."""
         mujoco = optional("mujoco")
+        # An environment that was given another MjData would go on showing its old one.
+        if len(self._given) != len(self._datas) or any(map(operator.is_not, self._given, self._datas)):
+            raise UnsupportedError(
+                "the list of MjData has changed since the backend was created; "
+                "create it again, or edit each model in place"
+            )
         steps = [mujoco.mj_kinematics, *[mujoco.mj_comPos, mujoco.mj_flex] * (self._datas[0].model.nflex > 0)]
         poses = bytearray()
         for data in self._datas:

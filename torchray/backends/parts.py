@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchray.checks import Array
@@ -98,4 +97,4 @@ def place_mounts(scene: Scene, bodies: Array, poses: Tensor) -> None:
     variables.refuse_if_captured("a static body has moved")
     slots = np.full(len(scene.body_names), -1)
     slots[bodies] = np.arange(len(bodies))
-    variables.frames |= {"body slots": variables.own(torch.from_numpy(slots)), "body": variables.own(poses.float())}
+    variables.add_frames("body", slots, poses)

@@ -125,8 +125,7 @@ class TorchraySensor(Sensor):
             )
         if any(("origin", 0) in rig.frames for rig in rigs):
             variables: Any = self._backend.scene.variables
-            variables.frames["origin slots"] = variables.own(torch.zeros(1, dtype=torch.int64))
-            variables.frames["origin"] = variables.own(torch.eye(7)[3].expand(pipeline.num_envs, 1, 7))
+            variables.add_frames("origin", np.zeros(1, np.int64), torch.eye(7)[3].expand(pipeline.num_envs, 1, 7))
 
     def update(self, dt: float) -> None:
         super().update(dt)

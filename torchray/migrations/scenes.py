@@ -33,7 +33,7 @@ def _variables(old: dict[str, Any], surfaces: Array, meshes: int, heights: dict[
 
 def upgrade_file(header: dict[str, Any], arrays: dict[str, Array]) -> None:
     """Heights that had been replaced followed the scene's own."""
-    header.update(sheets=[], ropes=[])
+    header.update(sheets=[], ropes=[], followed=False)
     arrays |= joined("rope_vertices", [], np.float32) | joined("edges", [], np.int32)
     for camera in header["cameras"].values():
         camera[2:3] = map(_projection, camera[2:3])
@@ -67,7 +67,7 @@ def _upgrade_variables(state: dict[str, Any]) -> dict[str, Any]:
     heights = {geom: field.heights.numpy() for geom, field in state["heights"].items()}
     return state | {
         "arrays": _variables(old, surfaces, len(encoding.description.meshes), heights),
-        "kept": {},
+        "kept": None,
         "followed": False,
     }
 

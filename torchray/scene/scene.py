@@ -209,6 +209,8 @@ class Scene:
 
     def _declared(self, wanted: Names, role: str, names: tuple[str, ...]) -> tuple[Variables, tuple[int, ...]]:
         """The geoms, which can take these values. Checking thousands takes longer than writing a row of them."""
+        if isinstance(wanted, set | frozenset):
+            raise TorchrayError("a set has no order for the values to follow; give the geoms as a list")
         variables, key = self.variables, (role, names, *((type(item), item) for item in listed(wanted)))
         if variables is not None and all(isinstance(item, Hashable) for _, item in key[2:]) and key in variables.lists:
             return variables, variables.lists[key]

@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], scene: Description, selected: Array, vari
     arrays = {name: getattr(scene, name) for name in _TABLES}
     arrays |= {"selected": selected, "surface": np.array([index[surface] for surface in scene.surface], np.int64)}
     if variables is not None:
-        header["num_envs"] = variables.num_envs
+        header |= {"num_envs": variables.num_envs, "followed": variables.followed}
         arrays |= {f"variables/{name}": values for name, values in variables.stored().items()}
     ropes = {geom: flex for geom, flex in scene.flexes.items() if isinstance(flex, Rope)}
     sheets = {geom: flex for geom, flex in scene.flexes.items() if isinstance(flex, Mesh)}
@@ -134,6 +134,7 @@ def _parts(arrays: dict[str, Array]) -> Parts:
         return encoding, selected, None
     variables = Variables(encoding, arrays["variables/selected"], header["num_envs"])
     variables.restore({key.removeprefix("variables/"): x for key, x in arrays.items() if key.startswith("variables/")})
+    variables.followed = bool(header["followed"])
     return encoding, selected, variables
 
 

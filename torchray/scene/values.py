@@ -40,6 +40,8 @@ def tensor(name: str, value: Any, dtype: torch.dtype) -> Tensor:
         given = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach()
     except (TypeError, ValueError, RuntimeError):
         example = ", such as an index into scene.meshes or scene.fields" * (dtype == torch.int64)
+        if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+            example = " in one tensor, as torch.stack makes"
         raise TorchrayError(f"{name} must hold numbers{example}; got {value!r:.200}") from None
     wrong = given.is_complex() or given.is_floating_point() > dtype.is_floating_point
     if wrong or (dtype == torch.bool) != (given.dtype == torch.bool):
@@ -75,7 +77,10 @@ def check(name: str, values: Tensor, scene: Description, geoms: tuple[int, ...],
     if name == "size":
         usable, rule = _usable_sizes(values, slots), "sizes are finite and positive"
     elif name == "pos":
-        usable, rule = _sum(values.abs()) <= layout.MAX_LENGTH, "positions are finite, in metres"
+        usable, rule = (
+            _sum(values.abs()) <= layout.MAX_LENGTH,
+            f"positions are finite, in metres, up to {layout.MAX_LENGTH:g}",
+        )
     elif name == "quat":
         square = _sum(values.square())
         usable, rule = (square > layout.TINY) & (square < layout.HUGE), "a quaternion is finite and not zero"

@@ -31,6 +31,14 @@ STORED = {
     "surface": (np.int64, ()),
     "visible": (np.bool_, ()),
 }
+# The kinds of `frames`: what the description has of each, and how many numbers one takes.
+FRAMES = {
+    "body": ("body_names", 7),
+    "site": ("sites", 7),
+    "camera": ("cameras", 7),
+    "lens": ("cameras", 4),
+    "origin": ("", 7),
+}
 _KEPT_LISTS = 4096
 
 
@@ -51,6 +59,7 @@ class Variables(DeviceModule):
         self.shape_of: dict[int, Shape] = {}
         self.encoded: Variants | None = None
         self.frames: dict[str, Tensor] = {}
+        self._placed: set[int] = set()  # the geoms on static bodies to which a user has given a pose
         # Whether a backend writes them; what tells them from any other; and which kernel refits.
         self.followed, self.token, self.kernel = False, uuid.uuid4().hex, "auto"
         self.worlds: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -117,6 +126,18 @@ class Variables(DeviceModule):
     def rebind(self) -> None:
         for world in list(self.worlds):
             world.bind()
+        self.allow_recompile()
+
+    def allow_recompile(self) -> None:
+        """New tensors outdate a sensor's graphs, with and without gradients, and torch would count those against it."""
+        if self.worlds:
+            torch._dynamo.config.recompile_limit += 2  # noqa: SLF001
+
+    def add_frames(self, kind: str, slots: Array, values: Tensor) -> Tensor:
+        """A table [envs, n, numbers], and for each of the scene's frames of that kind its place there, or -1."""
+        self.frames |= {f"{kind} slots": self.own(torch.from_numpy(slots)), kind: self.own(values.float())}
+        self.allow_recompile()
+        return self.frames[kind]
 
     def _every_row(self) -> Tensor:
         return torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
@@ -146,6 +167,10 @@ class Variables(DeviceModule):
     def set_geom(self, geoms: tuple[int, ...], rows: Rows, values: Mapping[str, Any]) -> None:
         (encoded, slots, words), (chosen, mask) = self._slots(geoms), self._chosen(rows)
         scene = self.encoding.description
+        if self.followed and not values.keys().isdisjoint(("pos", "quat")):
+            placed = {geom for geom in geoms if scene.body[geom] and scene.body_static[scene.body[geom]]}
+            self.check_placed(placed)
+            self._placed |= placed
         fitted = {name: given_values.fit(name, value, chosen, scene, geoms) for name, value in values.items()}
         if mask.is_cpu and chosen.dtype == torch.bool:
             chosen = mask.nonzero()[:, 0]
@@ -161,6 +186,18 @@ class Variables(DeviceModule):
             else:
                 store[chosen[:, None], slots] = value
         encoded.refit(words, mask, self.kernel)
+
+    def check_placed(self, geoms: Iterable[int] | None = None) -> None:
+        """A static geom is followed by its pose in the world, which cannot also keep a user's pose in its body."""
+        scene, slots = self.encoding.description, self.frames.get("body slots")
+        for geom in () if slots is None else self._placed if geoms is None else geoms:
+            if self.lists.get(("moved",), [None])[0] is not slots:
+                self.keep(("moved",), (slots, self.frames["body slots"].tolist()))
+            if self.lists["moved",][1][scene.body[geom]] >= 0:
+                raise UnsupportedError(
+                    f"the simulator moves the static body of geom {scene.label(geom)}, so set_geom cannot place that "
+                    "geom too; set its pose in the simulator's model"
+                )
 
     def set_shape(self, geom: int, rows: Rows, numbers: Any, *, by_user: bool = True) -> None:
         """Heights or vertices. A user's are checked on the CPU, and shown; other unusable ones hide the geom."""
@@ -266,6 +303,7 @@ class Variables(DeviceModule):
         for name, (dtype, tail) in STORED.items():
             arrays[name] = values[..., COLUMNS[name]].astype(dtype).reshape(*values.shape[:2], *tail)
         first = {shape: geom for geom, shape in reversed(self.shape_of.items())}
+        arrays |= {f"frame/{name}": table.numpy(force=True).copy() for name, table in self.frames.items()}
         return arrays | {f"shape/{geom}": shape.numbers.numpy(force=True).copy() for shape, geom in first.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
@@ -279,6 +317,16 @@ class Variables(DeviceModule):
         for name, (dtype, tail) in STORED.items() if shown else ():
             check_table(f"variables/{name}", arrays[name], (self.num_envs, len(declared[0]), *tail), dtype)
         self.widen(*declared)
+        scene = self.encoding.description
+        for kind, (names, width) in FRAMES.items():
+            if f"frame/{kind}" in arrays:
+                table = check_table(
+                    f"the {kind} frames", arrays[f"frame/{kind}"], (self.num_envs, "n", width), np.float32
+                )
+                count = len(getattr(scene, names)) if names else 1
+                slots = check_table(f"the {kind} slots", arrays[f"frame/{kind} slots"], (count,), np.int64)
+                check_ids(f"one more than the {kind} slots", slots + 1, table.shape[1] + 1)
+                self.add_frames(kind, slots, torch.tensor(table, device="cpu"))
         if self.encoded is None or not shown:
             return
         for key, numbers in arrays.items():
@@ -300,17 +348,16 @@ class Variables(DeviceModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # As arrays, because torch.multiprocessing would share tensors with the process that it sends them to.
-        tensors = {} if self.device.type == "meta" else self.frames.copy()
-        if self.encoded is not None and self.encoded.simulated is not None and self.device.type != "meta":
-            tensors |= {"/simulated": self.encoded.simulated, "/values": self.encoded.values}
-        plain = {name: vars(self)[name] for name in ("encoding", "num_envs", "followed", "training", "_anchor")}
-        return plain | {"arrays": self.stored(), "kept": {name: x.numpy(force=True) for name, x in tensors.items()}}
+        own, plain = self.encoded, ("encoding", "num_envs", "followed", "training", "_anchor")
+        follows = own is not None and own.simulated is not None and self.device.type != "meta"
+        kept = [x.numpy(force=True) for x in (own.values, own.simulated)] if own is not None and follows else None
+        return {name: vars(self)[name] for name in plain} | {"arrays": self.stored(), "kept": kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Variables.__init__(self, state["encoding"], state["arrays"]["selected"], state["num_envs"])
         self.to(state["_anchor"].device).train(state["training"]).restore(state["arrays"])
         self.followed = state["followed"]
-        self.frames = {name: self.own(torch.tensor(x, device="cpu")) for name, x in state["kept"].items()}
-        if self.encoded is not None and "/simulated" in self.frames:
-            self.encoded.values.copy_(self.frames.pop("/values"))
-            self.encoded.simulated = self.frames.pop("/simulated")
+        if self.encoded is not None and state["kept"]:
+            self.encoded.values, self.encoded.simulated = (
+                self.own(torch.tensor(x, device="cpu")) for x in state["kept"]
+            )

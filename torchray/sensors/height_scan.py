@@ -23,6 +23,8 @@ from torchray_kernels.query import Rays
 
 # How far above a ray's start the surface is sought. It follows the scene's height, since it costs precision.
 HEADROOM = (8.0, 100.0)
+# The least of it over geoms that are declared to vary, whose height is not known.
+VARIABLE_HEADROOM = 32.0
 # The sine of the steepest x axis, at rest, that a mount takes its heading from.
 STEEP = 0.95
 
@@ -46,7 +48,13 @@ def _height_of(scene: Scene) -> float:
     middle, reach = records[:, layout.GEOM_POSITION + 2] + (up * centre).sum(1), (np.abs(up) * half).sum(1)
     static = scene.static.numpy()[scene.selection]
     span = np.ptp(np.r_[(middle + reach)[static], (middle - reach)[static]]) if static.any() else 0.0
-    return float(max(span, 2 * np.linalg.norm(half[~static], axis=1).max(initial=0)))
+    height = float(max(span, 2 * np.linalg.norm(half[~static], axis=1).max(initial=0)))
+    own = None if scene.variables is None else scene.variables.encoded
+    if own is None or not scene.selection[own.layout.geoms].any():
+        return height
+    # Any surface of the banks may come to stand on the rest.
+    pool = scene.encoding.tables[1]
+    return max(height + float((pool.high - pool.low)[:, 2].max(initial=0)), VARIABLE_HEADROOM - 1)
 
 
 class HeightScan(Sensor):

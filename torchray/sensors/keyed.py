@@ -95,6 +95,8 @@ class KeyedModule(Configured, TensorDictModuleBase):
             nest = as_tuple(reads.get("body_pos", "body_pos"))[:-1]
             beside = state.get(nest) if nest else state
             inputs.update({key: beside.get(key) for key in beside.keys() if joining.is_key(key)})  # noqa: SIM118
+            if "body_pos" in beside.keys():  # noqa: SIM118
+                inputs[joining.MARKED] = beside.get("body_pos")
         return inputs
 
     def store(self, state: TensorDictBase, outputs: Mapping[Any, Tensor]) -> TensorDictBase:

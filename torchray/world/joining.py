@@ -1,7 +1,8 @@
 """How a module comes to see the same variables as the backend whose poses it reads.
 
 A state names its backend's variables in the key of an empty entry. A key survives `clone` and `stack`, and compiled
-code checks it when it is traced.
+code checks it when it is traced. While a world is as described there is no entry, so that such states are poses alone;
+their positions carry that name instead, for a sensor that comes from a world that has changed.
 """
 
 from dataclasses import fields
@@ -10,13 +11,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchray.scene.description import Description
 from torchray.scene.scene import Scene
 from torchray.scene.surfaces import HeightField, Mesh
 from torchray.scene.variables import Variables
 
-PREFIX = "world_"
+PREFIX, MARKED = "world_", "marked positions"
 _NAMED: WeakValueDictionary[str, Variables] = WeakValueDictionary()
 
 
@@ -27,6 +29,10 @@ def varies(variables: Variables) -> bool:
 def key_of(variables: Variables) -> str:
     _NAMED[PREFIX + variables.token] = variables
     return PREFIX + variables.token
+
+
+def mark(pos: Tensor, variables: Variables) -> None:
+    vars(pos)["world_key"] = key_of(variables)
 
 
 def is_key(key: Any) -> bool:

@@ -22,7 +22,7 @@ from torchray_kernels.query import Geometry, Poses, Rays
 
 POSE_KEYS = ("body_pos", "body_quat")
 Tensors = dict[str, Tensor]
-_OTHER_WORLD = "these poses come from a backend whose world varies, and this module was built on another scene"
+_OTHER_WORLD = "these poses come from a backend whose world is not the one that this module sees"
 _REMEDY = (
     "Build it on backend.scene; or, if its scene is a copy of that, get the poses with backend.poses(module). "
     'To cast into its own scene all the same, give it state.select("body_pos", "body_quat")'
@@ -103,6 +103,15 @@ class World(DeviceModule):
 
     def _check_source(self, inputs: Mapping[str, Tensor]) -> None:
         keys = [key for key in inputs if joining.is_key(key)]
+        own = self.variables
+        if (
+            not keys
+            and joining.MARKED in inputs
+            and own is not None
+            and joining.varies(own)
+            and (own.followed or self.joined)
+        ):
+            keys = [key for key in [getattr(inputs[joining.MARKED], "world_key", None)] if key]
         if self.key in keys or not (keys or self.joined):
             return
         if keys:

@@ -136,6 +136,11 @@ class Follower:
                 f"{self._label('geom', index)} had an alpha of 0 when the backend was created, so it is in no "
                 f"selection, and geom_rgba, geom_matid or mat_rgba now shows it; {hint}"
             )
+        if name == "hfield_data" and verdict(name, self.baseline.backend) != REFUSED:
+            raise UnsupportedError(
+                "hfield_data has changed for a height field that no geom of the first model showed when the backend "
+                "was created; only those take new heights. Add a field for each terrain, and choose with geom_dataid"
+            )
         raise UnsupportedError(
             f"{name} of {self._label(owner, index)} differs from that of the model that the scene was made from, and "
             f"the backend {self.baseline.backend!r} cannot follow {name}; have it alike in all environments, and "

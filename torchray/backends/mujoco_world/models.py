@@ -134,7 +134,7 @@ class Models:
                 if fits:
                     ids[i] = i
                     self.heights.append((i, self._rows(watch), new._heights))
-                name = "hfield_data" if fits or (ids[i] == i and _grid(old) == _grid(new)) else "hfield_size"
+                name = "hfield_data" if fits or _grid(old) == _grid(new) else "hfield_size"
                 self._arrays[name][0, ids[i]] = 1
                 changed.add(name)
         if changed:

@@ -94,8 +94,7 @@ class Writer:
             return frames[owner].copy_(values)
         every = frame_ids(self._baseline, owner)
         slots = np.where(np.isin(every, ids), np.searchsorted(ids, every), -1)
-        frames[f"{owner} slots"], frames[owner] = variables.own(torch.from_numpy(slots)), variables.own(values)
-        return frames[owner]
+        return variables.add_frames(owner, slots, values)
 
     def _lenses(self, read: Read, ids: Array, envs: int) -> tuple[Tensor, Tensor]:
         """Focal lengths as multiples of the model's, and how far the principal point has moved, in the model's."""
