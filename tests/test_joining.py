@@ -176,7 +176,8 @@ def test_a_captured_step_refuses_a_world_that_it_was_not_captured_with():
     close(ranges(step, simulator.shelve(5)), [2.5, 4.5])
 
 
-WALL = """<site name="eye" pos="0 0.1 0"/><body name="wall" pos="2 0 0"><geom name="wall" type="box" size="0.1 1 1"/></body>
+WALL = """<site name="eye" pos="0 0.1 0"/>
+  <body name="wall" pos="2 0 0"><geom name="wall" type="box" size="0.1 1 1"/></body>
   <geom name="hills" type="hfield" hfield="hills" pos="0 0 -9"/>"""
 
 

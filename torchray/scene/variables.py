@@ -339,8 +339,8 @@ class Variables(DeviceModule):
         known = self.encoded.slot_of[declared[0]] >= 0
         encoded, slots, words = self._slots(tuple(declared[0][known].tolist()))
         for name in STORED:
-            values = torch.tensor(arrays[name][:, known], dtype=torch.float32, device=self.device)
-            encoded.values[..., COLUMNS[name]][:, slots] = values if values.dim() == 3 else values[..., None]
+            given = torch.tensor(arrays[name][:, known], dtype=torch.float32, device=self.device)
+            encoded.values[..., COLUMNS[name]][:, slots] = given if given.dim() == 3 else given[..., None]
         encoded.refit(words, self._every_row(), self.kernel)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variables":
