@@ -339,8 +339,8 @@ class Variables(DeviceModule):
         known = self.encoded.slot_of[declared[0]] >= 0
         encoded, slots, words = self._slots(tuple(declared[0][known].tolist()))
         for name in STORED:
-            given = torch.tensor(arrays[name][:, known], dtype=torch.float32, device=self.device)
-            encoded.values[..., COLUMNS[name]][:, slots] = given if given.dim() == 3 else given[..., None]
+            column = torch.tensor(arrays[name][:, known], dtype=torch.float32, device=self.device)
+            encoded.values[..., COLUMNS[name]][:, slots] = column if column.dim() == 3 else column[..., None]
         encoded.refit(words, self._every_row(), self.kernel)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variables":
