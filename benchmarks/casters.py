@@ -38,8 +38,7 @@ def sensor_of(w: Workload, scene: torchray.Scene | None = None, **options):
         lift = s.origins[0, 2]
         options |= {"lift": lift, "max_distance": s.max_distance - lift}
         return torchray.HeightScan(scene, torchray.Mount(s.body), s.origins[:, :2], **options)
-    half_pitch = np.radians(s.pitch_deg) / 2
-    mount = torchray.Mount(s.body, pos=s.origins[0], quat=(np.cos(half_pitch), 0, np.sin(half_pitch), 0))
+    mount = torchray.Mount(s.body, pos=s.origins[0], rpy_deg=(0, s.pitch_deg, 180 * s.backwards))
     if s.fov_deg:
         (height, width), (across, down) = s.image, s.fov_deg
         lens = torchray.Pinhole.from_fov(width=width, height=height, horizontal_deg=across, vertical_deg=down)

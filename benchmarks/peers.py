@@ -1,6 +1,7 @@
 """Other ray casters, each on its fastest public path. Each function gives a `Caster`, or raises `Unsuited`."""
 
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import mujoco
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks.casters import Caster, state_of
+from benchmarks.embree import embree_native
 from benchmarks.workloads import CAMERA, Workload
 
 UNSEEN_GROUP = 5
@@ -104,30 +106,13 @@ def with_multiray(w: Workload, device: str) -> Caster:
 
 
 def with_embree(w: Workload, device: str) -> Caster:
-    model, seen = w.model, _seen(w)
-    if device != "cpu" or (model.geom_type[seen] != mujoco.mjtGeom.mjGEOM_MESH).any() or model.geom_bodyid[seen].any():
-        raise Unsuited("embreex takes static meshes only, on the CPU")
-    from embreex import mesh_construction, rtcore_scene
-
-    scene, data = rtcore_scene.EmbreeScene(), w.kinematics(0)
-    for geom in seen:
-        mesh = model.geom_dataid[geom]
-        vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
-        vertices = vertices @ data.geom_xmat[geom].reshape(3, 3).T + data.geom_xpos[geom]
-        faces = model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
-        mesh_construction.TriangleMesh(scene, vertices.astype(np.float32), faces.copy())
-    starts = (w.origins + w.sensor.min_distance * w.directions).reshape(-1, 3)
-    directions, latest = w.directions.reshape(-1, 3), {}
-    reach = w.sensor.max_distance - w.sensor.min_distance
-
-    def step() -> None:
-        latest["t"] = scene.run(starts, directions, dists=np.full(len(starts), reach, np.float32), query="DISTANCE")
-
-    def distance() -> np.ndarray:
-        t = latest["t"].reshape(w.origins.shape[:2])
-        return np.where(t < np.float32(reach), t + w.sensor.min_distance, np.inf)
-
-    return Caster(step, distance)
+    if "EMBREE_PEER" not in os.environ:
+        raise Unsuited("it is not at hand: run this command under benchmarks/with-embree")
+    peer = embree_native(w) if device == "cpu" else None
+    if peer is None:
+        raise Unsuited("it has no curved shapes, and runs on the CPU")
+    step, distances = peer
+    return Caster(step, lambda: distances(step()))
 
 
 def with_renderer(w: Workload, device: str) -> Caster:
@@ -198,5 +183,5 @@ PEERS = {
     "mj_multiRay": with_multiray,
     "Embree": with_embree,
 }
-# The others cast on one thread, whatever torch is given.
-THREADED = ("mj_multiRay",)
+# Those that come with a simulator, which users would switch from.
+SHIPPED = ("MuJoCo Warp rays", "MuJoCo Warp depth", "mj_multiRay")

@@ -12,8 +12,8 @@ AXES = ("terrain", "sensor", "envs", "rays", "period", "filter", "mode", "path")
 
 
 def draw_peers(workloads: dict) -> Figure:
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
-    for axes, (name, result) in zip(figure.subplots(2, 3).flat, workloads.items(), strict=False):
+    figure = Figure(figsize=(10, 6.4), layout="constrained")
+    for axes, (name, result) in zip(figure.subplots(3, 3).flat, workloads.items(), strict=False):
         rates = {label: rate for label, rate in result["mrays_per_second"].items() if "one thread" not in label}
         labels = sorted(rates, key=rates.get)
         colours = [OURS if label.startswith("torchray") else PEER for label in labels]

@@ -2,7 +2,7 @@
 
 python -m benchmarks.training --help
 
-With EMBREE_PEER set (see benchmarks/embree.py), Embree's bare cast is timed in the same run.
+Under benchmarks/with-embree, Embree's bare cast is timed in the same run.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """Worlds that differ and change, beside static ones: python -m benchmarks.worlds --help
 
-With EMBREE_PEER set (see benchmarks/embree.py), the crowds are timed beside Embree. The memory and the cloth need
-MuJoCo Warp.
+Under benchmarks/with-embree, the crowds are timed beside Embree. The memory and the cloth need MuJoCo Warp.
 """
 
 import argparse

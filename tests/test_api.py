@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchray.commands import cli
+import torchray_cli as cli
 
 ROOT = Path(__file__).parent.parent
 _sections = (section.splitlines() for section in (ROOT / "tests/api.txt").read_text().split("\n\n"))

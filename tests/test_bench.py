@@ -1,6 +1,7 @@
 """`torchray bench`, and the peers that `benchmarks` sets beside it. Nothing here depends on how long anything takes."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from benchmarks import compare, peers
 from tests.helpers import close
 from torchray.commands.bench.step import Case, Step
 from torchray.commands.bench.world import World
-from torchray.commands.cli import main
+from torchray_cli import main
 
 CASE = Case("primitives", "camera", envs=4, rays=576, period=1, filter="none", mode="eager", path="zero-copy")
 SEGMENTS = ["pose assembly", "pose upload", "bounds update", "ray generation", "intersection", "stages", "arena write"]
@@ -101,8 +102,10 @@ def test_the_comparison_checks_raycast_and_the_sensor(name, tmp_path, monkeypatc
 
 
 def test_every_peer_answers_the_same_question(tmp_path):
-    for package in ("mujoco_warp", "uni_ray", "embreex", "mujoco_lidar"):
+    for package in ("mujoco_warp", "uni_ray", "mujoco_lidar"):
         pytest.importorskip(package, reason=f'{package} is not installed: pip install -e ".[bench]"')
+    if "EMBREE_PEER" not in os.environ:
+        pytest.skip("run the tests under benchmarks/with-embree")
     arguments = "--workloads parkour_depth map_lidar --envs 1 --rounds 1 --threads 1 --json"
     threads = torch.get_num_threads()
     compare.main([*arguments.split(), str(tmp_path / "a.json")])

@@ -11,8 +11,8 @@ from tests.test_frames import at_height, pipeline_of
 from tests.test_processes import python
 from torchray import HeightField, Mesh, Scene, UnsupportedError
 from torchray.commands import doctor
-from torchray.commands.cli import main
 from torchray.contract import CAPABILITIES, Capabilities, Capability, Support
+from torchray_cli import main
 
 SDF = '<geom name="blob" type="sdf" mesh="m"/>', '<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset>'
 CLOTH = """<flexcomp name="cloth" type="grid" dim="2" count="2 2 1" spacing="1 1 1" pos="0 0 1">

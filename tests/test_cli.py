@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from torchray.commands import cli
-from torchray.commands.cli import main
+import torchray_cli as cli
+from tests.test_processes import python
+from torchray_cli import main
 
 # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
 _START = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)"
@@ -18,7 +19,7 @@ TORCHRAY = [
     sys.executable,
     "-u",
     "-c",
-    f"{_START}; import torchray.commands.cli; sys.exit(torchray.commands.cli.main())",
+    f"{_START}; import torchray_cli; sys.exit(torchray_cli.main())",
 ]
 COMMANDS = {"demo": ["demo", "--eager", "--envs", "1", "--steps", "1", "--model"], "view": ["view"]}
 ROBOT = '<mujoco><worldbody><body name="{}" pos="0 0 1"><freejoint/><geom size="0.1"/></body></worldbody></mujoco>'
@@ -99,7 +100,7 @@ def test_spaces_and_accents_survive_an_ascii_terminal_with_the_core_packages_alo
     (folder := Path("mes modèles 机器人")).mkdir()
     (folder / "l'été.xml").write_text(ROBOT.format("tête"), encoding="utf-8")
     absent = "import sys; sys.modules.update(dict.fromkeys(['matplotlib', 'viser', 'trimesh', 'OpenGL'])); "
-    script = f"{absent}from torchray.commands.cli import main; a = sys.argv[1:]; "
+    script = f"{absent}from torchray_cli import main; a = sys.argv[1:]; "
     script += "print('#', main(['view', *a, '--pos', '0.2', '0', '0']), main(['view', *a, '--serve'])); "
     script += "main(['demo', '--eager', '--steps', '1', '--envs', '1', '--model', *a[:3]])"
     arguments = [folder / "l'été.xml", "--body", "tête", "--output", folder / "vue é.png"]
@@ -126,3 +127,8 @@ def test_ctrl_c_ends_quietly():
             process.kill()
     assert process.returncode == 130
     assert "Traceback" not in errors
+
+
+def test_help_imports_no_torch():
+    script = "import sys; sys.modules['torch'] = None; import torchray_cli; torchray_cli.main(['demo', '--help'])"
+    assert "--model" in python("-c", script).stdout

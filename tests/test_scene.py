@@ -13,7 +13,7 @@ import torchray
 from tests.conftest import Kernel
 from tests.helpers import CUBE_FACES, CUBE_VERTICES, FLOOR, X, cast, close, posed, scene_of, wall
 from torchray import HeightField, Mesh, Scene, TorchrayError
-from torchray.commands.cli import main
+from torchray_cli import main
 
 ROBOT = f"""{FLOOR}
 <body name="torso"><freejoint/><geom name="chest" size="1" group="2"/><geom name="chest[1]" size="1" group="3"/>

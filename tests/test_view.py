@@ -11,9 +11,9 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import torchray
+import torchray_cli as cli
 from tests.helpers import close, data_at, floats, menagerie, mj_rays, state_from
 from tests.test_cli import status
-from torchray.commands import cli
 from torchray.commands.view import live, recipe, setting
 from torchray.commands.view.triangles import triangles
 from torchray.viz import colours

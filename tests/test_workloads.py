@@ -12,9 +12,12 @@ TOLERANCE = 1e-3
 @pytest.mark.parametrize("name", workloads.NAMES)
 @pytest.mark.parametrize("robot", ["built-in", "g1"])
 def test_workloads_agree_with_mujoco(device, name, robot, request):
-    envs, stride = {"height_scan": (215, 1), "crowd_depth": (18, 1), "crowd_lidar": (5, 1)}.get(
-        name, (53, 3) if "depth" in name else (35, 7)
-    )
+    envs, stride = {
+        "height_scan": (215, 1),
+        "crowd_depth": (18, 1),
+        "crowd_lidar": (5, 1),
+        "closeup_depth": (5, 7),
+    }.get(name, (53, 3) if "depth" in name else (35, 7))
     w = workloads.load(
         name, envs, seed=1 + workloads.NAMES.index(name), g1=request.getfixturevalue("g1") if robot == "g1" else None
     )

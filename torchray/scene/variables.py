@@ -324,9 +324,9 @@ class Variables(DeviceModule):
                     f"the {kind} frames", arrays[f"frame/{kind}"], (self.num_envs, "n", width), np.float32
                 )
                 count = len(getattr(scene, names)) if names else 1
-                slots = check_table(f"the {kind} slots", arrays[f"frame/{kind} slots"], (count,), np.int64)
-                check_ids(f"one more than the {kind} slots", slots + 1, table.shape[1] + 1)
-                self.add_frames(kind, slots, torch.tensor(table, device="cpu"))
+                places = check_table(f"the {kind} slots", arrays[f"frame/{kind} slots"], (count,), np.int64)
+                check_ids(f"one more than the {kind} slots", places + 1, table.shape[1] + 1)
+                self.add_frames(kind, places, torch.tensor(table, device="cpu"))
         if self.encoded is None or not shown:
             return
         for key, numbers in arrays.items():

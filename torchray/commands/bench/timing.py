@@ -14,7 +14,7 @@ import torch
 # Of the JSON that the benchmarks write.
 REPORT_VERSION = 1
 PACKAGES = ("torchray-sim", "torch", "tensordict", "warp-lang", "triton", "mujoco")
-PEERS = ("mujoco-warp", "uniray", "embreex", "mujoco-lidar")
+PEERS = ("mujoco-warp", "uniray", "mujoco-lidar")
 
 
 def seconds_per_step(

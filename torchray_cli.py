@@ -1,4 +1,7 @@
-"""The `torchray` command. Each subcommand imports what it needs when it runs, and returns the exit status."""
+"""The `torchray` command. It stands outside the package, whose import takes seconds, so that help comes at once.
+
+Each subcommand imports what it needs when it runs, and returns the exit status.
+"""
 
 import argparse
 import io
