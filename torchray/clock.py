@@ -13,6 +13,7 @@ from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.ledger import Dice, Ledger, commit
 from torchray.module import DeviceModule, by_rows
+from torchray.reading import Pose
 from torchray.rows import Rows, row_mask
 
 TIME_KEYS = ("reset", "step", "due")
@@ -54,6 +55,18 @@ class Tick(NamedTuple):
     ledger: Ledger
     # For the stage that makes the last values, where they go. An output that is not here is not wanted.
     into: Mapping[str, Tensor] | None = None
+    # Of the bodies that stages follow, [envs, 7]. A trial has none.
+    poses: Mapping[str | int, Tensor] | None = None
+
+    def pose(self, body: str | int) -> Pose:
+        """In the world at this control step, of the body that the stage `follows`."""
+        if self.poses is None:
+            pose = torch.eye(7, dtype=torch.float32, device=self.frame.device)[3].expand(len(self.frame), 7)
+        elif body in self.poses:
+            pose = self.poses[body]
+        else:
+            raise TorchrayError(f"a stage that needs the pose of {body!r} must say so, with self.follows = {body!r}")
+        return Pose(pose[:, :3], pose[:, 3:])
 
     def uniform(self, *shape: int) -> Tensor:
         """float32 [envs, *shape] in [0, 1). Like all draws, the same for as long as the row keeps its frame."""

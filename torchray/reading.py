@@ -32,6 +32,7 @@ class Description(NamedTuple):
     # From then on `value` is the first output, the others have their last form, and only time can still change them.
     settled: bool = False
     images: tuple[str, ...] = ()  # those of the others that were settled as images
+    sources: int = 0  # of a cloud: the sensors' frames that its points come from
 
     def replace(self, **changes: Any) -> "Description":
         return self._replace(**changes)

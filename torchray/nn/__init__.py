@@ -4,7 +4,9 @@ from torchray.clock import State, Tick
 from torchray.nn.flow import Branch
 from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches
 from torchray.nn.image import Crop, GaussianBlur, Resize
+from torchray.nn.join import Join, PerSensor
 from torchray.nn.noise import Quantize, RangeNoise, StereoNoise
+from torchray.nn.points import CropBox, Points
 from torchray.nn.presets import d435
 from torchray.nn.stage import Stage
 from torchray.nn.timing import Freeze, History, Latency
@@ -15,6 +17,7 @@ __all__ = [
     "BlindMargins",
     "Branch",
     "Crop",
+    "CropBox",
     "Description",
     "Dropout",
     "EdgeHoles",
@@ -22,9 +25,12 @@ __all__ = [
     "Freeze",
     "GaussianBlur",
     "History",
+    "Join",
     "Latency",
     "Normalize",
     "Patches",
+    "PerSensor",
+    "Points",
     "Quantize",
     "RangeNoise",
     "Reading",

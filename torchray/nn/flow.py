@@ -12,9 +12,11 @@ from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
 from torchray.ledger import stored_mask
 from torchray.module import BLOCK, DeviceModule, differentiated, empty
+from torchray.nn.cloud import SOURCE
 from torchray.nn.foreign import Foreign
+from torchray.nn.join import Join, PerSensor
 from torchray.nn.stage import Stage
-from torchray.nn.timing import History, Hold
+from torchray.nn.timing import EveryStep, History, Hold
 from torchray.nn.trials import trial
 from torchray.nn.values import Flatten
 from torchray.reading import SERIAL, Description, Reading
@@ -47,14 +49,15 @@ def unnested(stages: Iterable[Any]) -> tuple[Module, ...]:
         if isinstance(stage, Module) and "_modules" not in vars(stage):
             raise TorchrayError(f"{type(stage).__name__}.__init__ must start with super().__init__()")
         inner = list(stage.modules())[1:] if isinstance(stage, Module) else []
-        ours = [part for part in inner if isinstance(part, Stage | Branch)]
+        ours = [part for part in inner if isinstance(part, Stage | Branch | PerSensor)]
         if isinstance(stage, list | tuple) or (type(stage) is torch.nn.Sequential and ours):
             found += unnested(stage)
         elif not isinstance(stage, Module):
             raise TorchrayError(f"a stage must be an instance of torch.nn.Module; got {stage!r:.200}")
         else:
             for part in ours:
-                if isinstance(part, Branch) or not part.stateless or (part.simulated and not isinstance(stage, Stage)):
+                plain = isinstance(part, Stage) and part.stateless
+                if not plain or (is_simulated(part) and not isinstance(stage, Stage)):
                     raise TorchrayError(
                         f"{type(part).__name__} inside {type(stage).__name__} would get neither resets nor the valid "
                         "mask; give it to the pipeline directly"
@@ -97,14 +100,25 @@ class Flow(DeviceModule):
     """`flat` and sectors as a first output are shorthand for stages, which come after the leading faults."""
 
     def __init__(
-        self, stages: Sequence[Module], example: Reading, envs: int, *, flat: bool = False, holds: bool = False
+        self,
+        stages: Sequence[Module],
+        example: Reading,
+        envs: int,
+        *,
+        flat: bool = False,
+        holds: bool = False,
+        ends: bool = True,
     ) -> None:
-        """`example` is a blank frame of one environment. `holds` says that some rows will take no frame."""
+        """`example` is a blank frame of one environment. `holds` says that some rows will take no frame.
+
+        At a joining stage, or unless it `ends`, it stops with a reading and has no outputs.
+        """
         super().__init__()
         self.to(example.value.device)
         self.stages, self.branches = ModuleDict(), ModuleList()
         self.names: tuple[str, ...] = ()
         self.descriptions: list[Description] = [example.description]
+        joined = not ends or all(any(isinstance(stage, Join) for stage in own) for _, own in leaves(stages))
         with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             for at, stage in enumerate([*stages, None]):
                 if isinstance(stage, Branch):
@@ -112,27 +126,34 @@ class Flow(DeviceModule):
                     for own in stage.branches.values():
                         self.branches.append(Flow((*own, *rest), example, envs, flat=flat, holds=holds))
                     break
-                shapes = stage is None or not is_simulated(stage)
+                if isinstance(stage, Join) or (stage is None and not ends):
+                    break
+                shapes = not joined and (stage is None or not is_simulated(stage))
                 sectors = shapes and example.description.outputs[0] == "sectors"
                 described = example.description
                 derived = example.pixels or described.outputs != (described.quantity,)
-                if derived and not described.settled and (sectors or all(map(is_passive, stages[at:]))):
+                if derived and not joined and not described.settled and (sectors or all(map(is_passive, stages[at:]))):
                     example = self._add(Settle(), example, envs)
                 if flat and shapes:
                     example, flat = self._add(Flatten(), example, envs), False
+                if isinstance(stage, Stage) and stage.follows is not None:
+                    example = self._add(EveryStep(), example, envs)
                 if stage is not None:
                     example = self._add(stage, example, envs)
                     if holds and getattr([*self.stages.values()][-1], "random", False):
                         example = self._add(Hold(), example, envs)
-        self._specs = {name: Spec(tuple(x.shape[1:]), x.dtype) for name, x in self._outputs(example).items()}
-        if SERIAL in example.frame and not self.names:
+        self.joined = joined and not self.names
+        self.end: Any = example if self.joined else None
+        outputs = {} if joined else self._outputs(example)
+        self._specs = {name: Spec(tuple(x.shape[1:]), x.dtype) for name, x in outputs.items()}
+        if SERIAL in example.frame and not self.names and not joined:
             self.serial = State((), torch.int64).to(self.device)
             self.serial.allocate(envs)
         kinds = [type(stage) for stage in self.stages.values()]
         while kinds and kinds[-1] is Flatten:
             kinds.pop()
         # A final history gathers straight into its destination.
-        self._direct = len(kinds) - 1 if kinds[-1:] == [History] and not self.names else None
+        self._direct = len(kinds) - 1 if kinds[-1:] == [History] and not self.names and not joined else None
         self._runs = _runs([*self.stages.values()])
 
     def _add(self, module: Module, example: Reading, envs: int) -> Reading:
@@ -159,8 +180,17 @@ class Flow(DeviceModule):
         pairs = zip(self.names, self.branches, strict=True)
         return {(name, *path): spec for name, branch in pairs for path, spec in branch.specs.items()}  # type: ignore[operator,union-attr]
 
-    def forward(self, reading: Reading, into: Mapping[Path, Tensor] | None = None) -> dict[Path, Tensor]:
-        """With `into`, only the outputs that it has a tensor for are made, and in those."""
+    def ends(self) -> dict[Path, Reading]:
+        """A blank reading, as each joining stage gets it."""
+        pairs = zip(self.names, self.branches, strict=True)
+        found = {(name, *path): end for name, branch in pairs for path, end in branch.ends().items()}  # type: ignore[operator]
+        return {(): self.end} if self.joined else found
+
+    def forward(self, reading: Reading, into: Mapping[Path, Tensor] | None = None) -> dict[Path, Any]:
+        """With `into`, only the outputs that it has a tensor for are made, and in those.
+
+        A branch that stops at a joining stage gives its reading.
+        """
         stages: list[Any] = list(self.stages.values()) if self._runs else []
         first = reading.description.outputs[0]
         for start, stop in self._runs:
@@ -177,6 +207,8 @@ class Flow(DeviceModule):
                 own = None if into is None else {path[1:]: x for path, x in into.items() if path[0] == name}
                 outputs.update({(name, *path): x for path, x in branch(reading, own).items()})
             return outputs
+        if self.joined:
+            return {(): reading}
         named = self._outputs(reading)
         if into is None:
             return {(name,): output for name, output in named.items()}
@@ -231,6 +263,8 @@ def _runs(stages: Sequence[Any]) -> tuple[tuple[int, int], ...]:
 
 def _in_blocks(reading: Reading) -> bool:
     if torch.compiler.is_compiling() or reading.tick is None or reading.pixels or len(reading.description.outputs) > 1:
+        return False
+    if SOURCE in reading.frame:
         return False
     value = reading.value
     return value.is_cpu and value.numel() >= 2 * BLOCK and reading.tick.ledger.simulated and not differentiated(value)

@@ -23,6 +23,8 @@ class Stage(Configured):
 
     # A fault of the real sensor, which `on_robot` leaves out.
     simulated: ClassVar[bool] = False
+    # A body whose pose it needs, from `tick.pose`. It and the later stages then take a frame at every control step.
+    follows: str | int | None = None
 
     # What a pipeline may assume in order to save work. A stage that says none of these is still right.
     # It keeps no state, and treats each environment alone.
@@ -42,6 +44,10 @@ class Stage(Configured):
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         raise TorchrayError(f"{type(self).__name__} is an nn.Stage, so it needs a method step(self, reading, tick)")
+
+    def preceded_by(self) -> Sequence[torch.nn.Module]:
+        """Stages that a pipeline puts before it, unless the sensors have been joined by then."""
+        return ()
 
     def allocate(self, envs: int, example: Reading) -> None:
         for part in self.modules():

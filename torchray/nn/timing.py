@@ -151,6 +151,20 @@ class Latency(_Ring):
         return late.replace(tick=tick._replace(advance=arrives, due=due, frame=count, dice=Dice(ledger, self.key, due)))
 
 
+class EveryStep(Stage):
+    """From here on, each control step is a frame. It stands before a stage that follows a body."""
+
+    passive = True
+
+    def allocate(self, envs: int, example: Reading) -> None:
+        self.key = self.hold("key", (envs, 2), torch.int32)
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        # The body may have moved since the last read of this step.
+        due = torch.ones_like(tick.due)
+        return reading.replace(tick=tick.by_steps()._replace(due=due, dice=Dice(tick.ledger, self.key, tick.stepped)))
+
+
 class Hold(Stage):
     """Rows that are not due keep their reading. It follows modules that draw from torch's generator at every call."""
 

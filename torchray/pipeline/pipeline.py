@@ -1,31 +1,32 @@
 """`Pipeline`: sensors and their stages."""
 
-import math
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor, no_grad, stack
 from torch.nn import Module, ModuleList
 
-from torchray import limits, ops
-from torchray.clock import TIME_KEYS, Clock, State
+from torchray import limits
+from torchray.clock import TIME_KEYS, Clock, State, Tick
 from torchray.contract import Capabilities
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
 from torchray.ledger import Ledger
-from torchray.nn.flow import Flow, Path, is_passive, is_simulated, leaves, unnested
-from torchray.nn.image import Crop
+from torchray.nn.flow import Path, is_simulated, leaves, unnested
 from torchray.nn.stage import Stage, plain_attributes
 from torchray.pipeline import config, specs
+from torchray.pipeline.joint import Joint, followed, joins, spelt_out
+from torchray.pipeline.lane import Lane
 from torchray.pipeline.on_robot import OnRobot, for_robot
 from torchray.pipeline.producer import Lease, Producer
 from torchray.rows import Rows
-from torchray.sensors.camera import DepthCamera
 from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, as_tuple, checked_key, renamed
 from torchray.sensors.sensor import Sensor
-from torchray.settings import is_ours
+from torchray.world.world import POSE_KEYS
+
+# In place of a sensor's number, for what is made of all.
+JOINT = -1
 
 
 class Output(NamedTuple):
@@ -39,34 +40,6 @@ class Output(NamedTuple):
         return self.pipeline.specs[self.key].shape
 
 
-class Lane(Module):
-    """One sensor, its clock, and its own copy of the stages."""
-
-    def __init__(self, sensor: Sensor, stages: Sequence[Module], envs: int) -> None:
-        super().__init__()
-        if sensor.num_envs not in (None, envs):
-            raise TorchrayError(f"the sensor has num_envs={sensor.num_envs}, and the pipeline {envs}; make them equal")
-        sensor.world.check_envs(envs)
-        self.sensor, clock = sensor.source(), sensor.clock
-        self.clock = (Clock(envs) if clock is None else clock.restarted()).to(sensor.device)
-        sensor.followers.clocks.add(self.clock)
-        stages = self._cast_only_the_crop(stages)
-        every = [stage for _, own in leaves(stages) for stage in own]
-        posed = any(isinstance(stage, Stage) and not is_ours(type(stage)) for stage in every)
-        self.sensor.prepare(spoilt=not all(map(is_passive, every)), posed=posed)
-        ops.check_call(envs, math.prod(self.sensor.shape))
-        self.flow = Flow(stages, self.sensor.blank(), envs, flat=sensor.flat, holds=sensor.num_envs is not None)
-
-    def _cast_only_the_crop(self, stages: Sequence[Module]) -> Sequence[Module]:
-        at = len(list(takewhile(lambda stage: isinstance(stage, Stage) and stage.pointwise, stages)))
-        crop, camera = next(iter(stages[at:]), None), self.sensor
-        if type(crop) is not Crop or not isinstance(camera, DepthCamera) or camera.flat:
-            return stages
-        crop.bind(camera.description)
-        camera.narrow(crop.within)
-        return (*stages[:at], *stages[at + 1 :])
-
-
 class Pipeline(Producer):
     """Gives each sensor's reading to the stages, and writes the results under the sensor's keys.
 
@@ -75,6 +48,9 @@ class Pipeline(Producer):
     """
 
     lanes: Any  # a ModuleList
+    # For each joining stage, if there are any.
+    joints: Any
+    clocks: Any
 
     def __init__(
         self,
@@ -101,20 +77,52 @@ class Pipeline(Producer):
                     f"a {type(stage).__name__} is no stage; give several sensors as Pipeline([a, b], ...)"
                 )
         self.to(devices.pop())
-        self.lanes = ModuleList(Lane(one, self._stages, self.num_envs) for one in sensors)
+        self._spelt = [spelt_out(self._stages, index, len(sensors)) for index in range(len(sensors))]
+        self.lanes = ModuleList(
+            Lane(one, own, self.num_envs, () if index else followed(own))
+            for index, (one, own) in enumerate(zip(sensors, self._spelt, strict=True))
+        )
+        self._join()
         reads, usable = [], {"body_pos", "body_quat"}
         writes: dict[tuple[int, Path], Key] = {}
+        made, alone = {}, len(sensors) == 1 and not self._meetings
         for index, (one, lane) in enumerate(zip(sensors, self.lanes, strict=True)):
-            inputs = tuple(dict.fromkeys([*one.reads(), *TIME_KEYS]))
+            inputs = tuple(dict.fromkeys([*one.reads(), *POSE_KEYS * lane.needs_poses, *TIME_KEYS]))
             names = (*inputs, *one.output_names)
-            own = {name: key for name, key in dict(keys or {}).items() if name in names or len(sensors) == 1}
+            own = {name: key for name, key in dict(keys or {}).items() if name in names or alone}
             where = renamed(names, one.renames() | own, one.outputs[0])
             reads.append({name: where[name] for name in inputs})
             writes |= {(index, path): checked_key([*path[:-1], where[path[-1]]]) for path in lane.flow.specs}
-            usable.update(names)
+            made |= {(index, path): spec for path, spec in lane.flow.specs.items()}
+            usable.update(names if lane.flow.specs else inputs)
+        for start, joint in zip(self._meetings, self.joints, strict=True):
+            for path, spec in joint.flow.specs.items():
+                names = tuple(other[-1] for other in joint.flow.specs if other[:-1] == path[:-1])
+                own = {name: key for name, key in dict(keys or {}).items() if name in names}
+                key = checked_key([*start, *path[:-1], renamed(names, own, names[0])[path[-1]]])
+                writes[JOINT, (*start, *path)], made[JOINT, (*start, *path)] = key, spec
+                usable.update(names)
         renamed(sorted(usable), keys)
         self.declare(reads, writes)
-        self._specs = [spec for lane in self.lanes for spec in lane.flow.specs.values()]
+        self._specs = list(made.values())
+
+    def _join(self) -> None:
+        found, ends = joins(self._spelt[0]), [lane.flow.ends() for lane in self.lanes]
+        if any(set(own) != set(found) for own in ends):
+            raise TorchrayError("sensors that are joined need the same branches; put the PerSensor inside the Branch")
+        self._meetings = tuple(found)
+        joints = [
+            Joint(
+                stages,
+                [own[path] for own in ends],
+                [lane.rays[path] for lane in self.lanes],
+                self.lanes[0].captured,
+                self.num_envs,
+            )
+            for path, (_, stages) in found.items()
+        ]
+        self.joints = ModuleList(joints) if joints else ()
+        self.clocks = ModuleList(Clock(self.num_envs).to(self.device) for _ in joints) if joints else ()
 
     @property
     def sensor(self) -> Sensor:
@@ -151,26 +159,37 @@ class Pipeline(Producer):
     @property
     def spec(self) -> dict[str, Any]:
         """What gives its outputs their meaning, as plain values. Noise, latency and randomisation are left out."""
-        lanes = range(len(self.lanes))
+        several = len(self.lanes) > 1
         outputs = {
-            "/".join((f"sensor{i}",) * (len(lanes) > 1) + path) or "output": self._spec(i, path)
-            for i in lanes
-            for path, _ in leaves(self._stages)
+            "/".join((f"sensor{i}",) * (several and i != JOINT) + path) or "output": self._spec(i, path)
+            for i, path in dict.fromkeys((i, path[:-1]) for i, path in self._writes)
         }
         return specs.plain({"version": specs.VERSION, "parts": outputs})
 
     def spec_of(self, key: Key) -> dict[str, Any]:
         """Of the sensor and the branch that write this key."""
         index, path = self._writes[self.out_keys_source.index(key)]
-        return self._spec(index, path[:-1]) | (
-            {} if path[-1] == self._sensors[index].outputs[0] else {"output": path[-1]}
-        )
+        is_first = (index, path) == self._writes[self._first(index, path[:-1])]
+        return self._spec(index, path[:-1]) | ({} if is_first else {"output": path[-1]})
+
+    def _first(self, index: int, branch: Path) -> int:
+        """The place of a branch's first output among all."""
+        return [(of, path[:-1]) for of, path in self._writes].index((index, branch))
 
     def _spec(self, index: int, branch: Path) -> dict[str, Any]:
-        lane = self.lanes[index]
-        stages = [_spec_of(stage) for stage in dict(leaves(self._stages))[branch] if not is_simulated(stage)]
-        shape = lane.flow.specs[(*branch, lane.sensor.outputs[0])].shape
-        return {"shape": shape, "sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": stages}
+        def listed(stages: Sequence[Module]) -> list[dict[str, Any]]:
+            return [_spec_of(stage) for stage in stages if not is_simulated(stage)]
+
+        def part(index: int, stages: Sequence[Module]) -> dict[str, Any]:
+            lane = self.lanes[index]
+            return {"sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": listed(stages)}
+
+        shape = self._specs[self._first(index, branch)].shape
+        if index != JOINT:
+            return {"shape": shape, **part(index, dict(leaves(self._spelt[index]))[branch])}
+        halves = [joins(dict(leaves(own))[branch])[()] for own in self._spelt]
+        sensors = [part(at, before) for at, (before, _) in enumerate(halves)]
+        return {"shape": shape, "sensors": sensors, "stages": listed(halves[0][1])}
 
     def config(self) -> dict[str, Any]:
         """Its settings as plain JSON values, from which `torchray.from_config` or Hydra builds it on a scene."""
@@ -184,7 +203,7 @@ class Pipeline(Producer):
         `holes` is what a real reading's zeros and NaNs become; by default the sensor's `fill`.
         Where there are several, `branch` names a branch and `sensor` numbers a sensor.
         """
-        branches, path = dict(leaves(self._stages)), () if branch is None else as_tuple(checked_key(branch))
+        branches, path = dict(leaves(self._spelt[sensor or 0])), () if branch is None else as_tuple(checked_key(branch))
         if path not in branches:
             raise TorchrayError(
                 f"branch must be one of {[checked_key(p) if p else None for p in branches]}; got {branch!r}"
@@ -206,6 +225,11 @@ class Pipeline(Producer):
     def note_resets(self, state: TensorDictBase) -> None:
         for index, lane in enumerate(self.lanes):
             lane.clock.note(self.inputs(state, index, only=["reset"]).get("reset"))
+        if self._meetings:
+            # An episode that restarts for one sensor does so for all that it is joined with.
+            restarting = stack([lane.clock.pending for lane in self.lanes]).any(0)
+            for clock in [*(lane.clock for lane in self.lanes), *self.clocks]:
+                clock.note(restarting)
 
     def accept(self, state: TensorDictBase) -> list[tuple[Tensors, Any]]:
         """Each sensor's inputs and poses. The resets are noted first, so that a state that is refused loses none."""
@@ -243,12 +267,25 @@ class Pipeline(Producer):
         return state
 
     def _step(self, state: TensorDictBase, into: Mapping[Any, Tensor] | None, ledger: Ledger) -> dict[Any, Tensor]:
-        outputs = {}
+        outputs: dict[Any, Any] = {}
+        bodies, time = {}, {}
         for index, (inputs, poses) in enumerate(self.accept(state)):
             lane, envs = self.lanes[index], state.batch_size[0]
-            reading = lane.sensor.read(poses, envs, lane.clock(envs, inputs, ledger))
+            reading, now = lane.read(poses, envs, lane.clock(envs, inputs, ledger))
             own = None if into is None else {path: x for (of, path), x in into.items() if of == index}
             outputs.update({(index, path): x for path, x in lane.flow(reading, own).items()})
+            if not index:
+                bodies, time = now, {name: x for name, x in inputs.items() if name == "step"}
+        for start, joint, clock in zip(self._meetings, self.joints, self.clocks, strict=True):
+            readings = [outputs.pop((index, start)) for index in range(len(self.lanes))]
+            due = {"due": stack([reading.tick.due for reading in readings]).any(0)}
+            tick: Tick = clock(envs, {**time, **due} if joint.stage.follows is None else time, ledger)
+            own = None
+            if into is not None:
+                at = len(start)
+                own = {path[at:]: x for (of, path), x in into.items() if of == JOINT and path[:at] == start}
+            made = joint(readings, tick._replace(poses=bodies), own)
+            outputs.update({(JOINT, (*start, *path)): x for path, x in made.items()})
         return outputs
 
 

@@ -60,7 +60,7 @@ class HeightScan(Sensor):
     "point" and "normal" are in the world frame.
     """
 
-    casts_points = False
+    casts_points = has_fixed_rays = False
 
     def __init__(
         self,

@@ -52,6 +52,7 @@ class Lidar(Sensor):
         self.sweep, self.scans = checks.probability("sweep", sweep), beams.shape[0]
         self.needs_state("a scan that moves on each frame", self.scans > 1)
         self.needs_state("sweep", self.sweep > 0)
+        self.has_fixed_rays = self.scans == 1
         self.directions = self.own(torch.from_numpy(beams.directions).float().flatten(1, 2))
         origins = np.zeros((1, 1, 3)) if beams.origins is None else beams.origins
         self.origins = self.own(torch.from_numpy(origins).float().reshape(1, -1, 3))

@@ -17,6 +17,7 @@ from torchray.contract import Capabilities
 from torchray.errors import TorchrayError
 from torchray.ledger import Ledger, copy_of
 from torchray.nn.flow import Flow
+from torchray.nn.join import NORMAL_TURN, START, STRIDE
 from torchray.ops import rays as in_torch
 from torchray.reading import IDS, IMAGE, POSE, SERIAL, VECTORS, Description, Reading
 from torchray.rows import Rows
@@ -85,6 +86,8 @@ class Sensor(KeyedModule):
     headroom = 0.0
     # Whether the op can write its points, as `Reading` would work them out.
     casts_points = True
+    # Whether its rays, as it believes them, are the same in its own frame at every frame.
+    has_fixed_rays = True
 
     def __init__(
         self,
@@ -163,8 +166,9 @@ class Sensor(KeyedModule):
         self.flow: Flow | None = Flow([], self.blank(), self.num_envs or 0, flat=self.flat)
         warn_if_enclosed(self)
 
-    def prepare(self, *, spoilt: bool, posed: bool) -> None:
-        """Say whether stages will change the measurement or its pixels, and whether they need the pose."""
+    def prepare(self, *, spoilt: bool, posed: bool, joined: bool = False, lined: bool = False) -> None:
+        """Say whether stages will change the measurement or its pixels, need the pose, join it, and need its rays."""
+        self._joined, self._lined = joined, lined
         envs, rays, self._spoilt, self._posed = self.num_envs, math.prod(self.shape), spoilt, posed
         self._points_in_op = "point" in self.outputs and self.casts_points and not (spoilt or self.blind_distance)
         extra = (*IDS, "normal", *["point"] * self._points_in_op)
@@ -281,6 +285,8 @@ class Sensor(KeyedModule):
             pixels["normal"] = rotations.rotate(turn, pixels["normal"])
         if "point" in self.outputs and not self._points_in_op:
             pixels["origin"], pixels["step"] = self._lines(placed, aim)
+        if self._lined:
+            pixels[START], pixels[STRIDE] = self._believed_lines(placed, aim)
         pixels.update(aim.pixels)
         shaped = {
             name: x.expand(envs, value.shape[1], *x.shape[2:]).unflatten(1, self.shape) for name, x in pixels.items()
@@ -289,11 +295,25 @@ class Sensor(KeyedModule):
         if self._posed:
             pose = placed.believed().expand(envs, -1, -1)
             frame[POSE] = pose if self.description.axes[0] == "mount" else pose[:, 0]
+        if self._joined and "normal" in pixels and self.description.frame != "sensor":
+            outer = placed.nominal if self.description.frame == "body" else placed.believed()
+            frame[NORMAL_TURN] = rotations.conjugate(outer[..., 3:]).expand(envs, -1, -1)
         if self.marks_fresh:
             frame[SERIAL] = value.new_zeros(envs, dtype=torch.int64) if tick is None else tick.frame
         if len(self.shape) > 1:
             value, valid = value.view(envs, *self.shape), valid.view(envs, *self.shape)
         return Reading(value, valid, self.description, shaped, frame, tick)
+
+    def _believed_lines(self, placed: Placement, aim: Aim) -> tuple[Tensor, Tensor]:
+        """In its own frame, without its errors."""
+        if self.description.quantity == "height":
+            ideal = placed._replace(mount=torch.nn.functional.pad(placed.nominal, (0, 3)))
+            pos, quat = placed.believed()[:, :, None].split([3, 4], -1)
+            start, stride = (x.unflatten(1, (pos.shape[1], -1)) for x in self._lines(ideal, self.aim(ideal, None)))
+            back = rotations.conjugate(quat)
+            return rotations.rotate(back, start - pos).flatten(1, 2), rotations.rotate(back, stride).flatten(1, 2)
+        along = aim.nominal[..., :1] if self.description.quantity == "depth" else torch.ones_like(aim.nominal)
+        return self.origins, aim.nominal / torch.where(along.abs() > 1e-9, along, 1)
 
     def _rotation(self, placed: Placement) -> Tensor:
         return rotations.multiply(rotations.normalise(placed.body_quat), placed.mount[..., 3:7])

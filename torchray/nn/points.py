@@ -1,0 +1,169 @@
+"""Sensors' readings as one cloud, and its cropping."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torchray import checks, limits, rotations
+from torchray.clock import Tick
+from torchray.errors import TorchrayError
+from torchray.nn import cloud
+from torchray.nn.join import BODY, NORMAL_TURN, NUMBER, START, STRIDE, Join
+from torchray.nn.placing import Lines, placed
+from torchray.nn.stage import Stage
+from torchray.nn.timing import History
+from torchray.reading import POSE, Description, Reading
+
+MEASUREMENTS = ("depth", "range", "height")
+
+
+class Points(Join):
+    """All sensors' returns as "point" [envs, n, 3], each placed by the mount, lens and pose that the robot believes in.
+
+    `frame` is a body, or "world". With `heading`, only the body's position and its turn about the vertical count.
+    A point is in that frame as it was at capture. With `moved`, it is in the frame as it is now, at every control step.
+    `frames` accumulates that many of each sensor's frames, and implies `moved`.
+    """
+
+    def __init__(
+        self, frame: str | int = "world", *, heading: bool = False, frames: int = 1, moved: bool | None = None
+    ) -> None:
+        super().__init__()
+        self.frame = frame if isinstance(frame, str) else checks.whole("frame, if it is no body's name,", frame)
+        self.heading, self.frames = bool(heading), checks.whole("frames", frames, least=1)
+        self.body = None if frame == "world" else self.frame
+        if self.body is None and heading:
+            raise TorchrayError("heading=True needs the body whose heading it is, such as Points(frame='torso', ...)")
+        self.moved = self.body is not None and (self.frames > 1 if moved is None else bool(moved))
+        if self.moved:
+            self.follows, self.body = self.body, None
+
+    def spec(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("frame", "heading", "frames", "moved")}
+
+    def preceded_by(self) -> Sequence[Module]:
+        return [History(self.frames)] if self.frames > 1 else []
+
+    def bind_all(self, descriptions: Sequence[Description]) -> Description:
+        for described in descriptions:
+            if described.settled or described.unit != "m" or described.quantity not in MEASUREMENTS:
+                raise TorchrayError(
+                    "Points needs each sensor's measurement in metres, on its own rays, but an earlier stage has "
+                    "changed it; put Points before Normalize, Flatten, and modules that rescale or mix elements"
+                )
+        count = sum(math.prod(described.shape) for described in descriptions)
+        limits.check("the cloud", count, "rays")
+        named = (name for described in descriptions for name in described.outputs)
+        self._others = tuple(dict.fromkeys(name for name in named if name not in (*MEASUREMENTS, "point", "sectors")))
+        frame = "world" if self.frame == "world" else "heading" if self.heading else "body"
+        frame += cloud.AT_CAPTURE * (self.body is not None)
+        reach, outputs = max(described.reach for described in descriptions), ("point", *self._others)
+        return Description("point", "m", cloud.CLOUD, (count, 3), 0.0, frame, outputs, reach, settled=True)
+
+    def join(self, readings: Sequence[Reading], tick: Tick) -> Reading:
+        envs = len(readings[0].value)
+        now = None if self.follows is None else self._levelled(torch.cat(tick.pose(self.follows), -1))[:, None]
+        lines, numbers, sources, others = [], [], [], []
+        for reading in readings:
+            pose, number = reading.frame[POSE].reshape(envs, -1, 7), reading.frame[NUMBER].reshape(envs, -1)
+            frames, count = number.shape[1], pose.shape[1]
+            if self.body is not None:
+                body = self._levelled(reading.frame[BODY].reshape(envs, frames, 7))
+                pose = _relative(_repeated(body, count), pose)
+            elif now is not None:
+                pose = _relative(now, pose)
+            value, valid = reading.value.reshape(envs, count, -1), reading.valid.reshape(envs, count, -1)
+            if frames > 1:
+                # An episode's first frame fills a history, and counts once.
+                differs = torch.cat([number[:, :-1] != number[:, 1:], number[:, -1:] >= 0], 1)
+                valid = valid & _repeated(differs, count)[..., None]
+                number = torch.cat([torch.full_like(number[:, :-1], -1), number[:, -1:]], 1)
+            start, stride = (_by_source(reading.pixels.get(name), count) for name in (START, STRIDE))
+            first = sum(part.pose.shape[1] for part in lines)
+            own = torch.arange(first, first + count, dtype=torch.int32, device=value.device)
+            sources.append(own[:, None].expand(value.shape[1:]).flatten())
+            lines.append(Lines(value, valid, pose, stride, start))
+            numbers.append(_repeated(number, count))
+            others.append(self._outputs(reading, valid, pose))
+        points, valid = placed(lines)
+        frame = {name: _side_by_side(name, others, lines) for name in self._others}
+        frame[cloud.SOURCE] = torch.cat(sources).expand(envs, -1)
+        frame[cloud.ORIGINS] = torch.cat([part.pose[..., :3] for part in lines], 1)
+        frame[cloud.NUMBERS] = torch.cat(numbers, 1)
+        if self.body is not None:
+            frame[POSE] = self._levelled(readings[0].frame[BODY].reshape(envs, -1, 7)[:, -1])
+        else:
+            frame[POSE] = torch.eye(7, device=points.device)[3].float().expand(envs, 7) if now is None else now[:, 0]
+        return Reading(points, valid, readings[0].description, {}, frame, tick)
+
+    def _levelled(self, pose: Tensor) -> Tensor:
+        return torch.cat([pose[..., :3], rotations.heading(pose[..., 3:])], -1) if self.heading else pose
+
+    def _outputs(self, reading: Reading, valid: Tensor, pose: Tensor) -> dict[str, Tensor]:
+        """Those that this sensor has, as [envs, n, ...]."""
+        outputs = {}
+        for name in self._others:
+            if name in reading.description.outputs:
+                part = reading.output(name)
+                part = part.reshape(*valid.shape, *part.shape[reading.value.dim() :])
+                if name == "normal":
+                    turn = pose[..., 3:]
+                    if NORMAL_TURN in reading.frame:
+                        turn = rotations.multiply(turn, reading.frame[NORMAL_TURN].reshape(turn.shape))
+                    part = rotations.rotate(turn[:, :, None], part)
+                mask = valid if part.dim() == 3 else valid[..., None]
+                outputs[name] = torch.where(mask, part, cloud.miss_of(part)).flatten(1, 2)
+        return outputs
+
+
+def _relative(frame: Tensor, pose: Tensor) -> Tensor:
+    back = rotations.conjugate(frame[..., 3:])
+    pos = rotations.rotate(back, pose[..., :3] - frame[..., :3])
+    return torch.cat([pos, rotations.multiply(back, pose[..., 3:])], -1)
+
+
+def _repeated(of_frames: Tensor, sources: int) -> Tensor:
+    """For each of a frame's mounts."""
+    envs, frames, *rest = of_frames.shape
+    return of_frames[:, :, None].expand(envs, frames, sources // frames, *rest).flatten(1, 2)
+
+
+def _by_source(vectors: Any, sources: int) -> Any:
+    return None if vectors is None else vectors.reshape(len(vectors), sources, -1, 3)
+
+
+def _side_by_side(name: str, outputs: Sequence[dict[str, Tensor]], lines: Sequence[Lines]) -> Tensor:
+    """A sensor that lacks the output gives misses."""
+    like = [own[name] for own in outputs if name in own][0]  # noqa: RUF015
+    shapes = [(len(like), part.value.shape[1] * part.value.shape[2], *like.shape[2:]) for part in lines]
+    pairs = zip(outputs, shapes, strict=True)
+    return torch.cat(
+        [own[name] if name in own else like.new_full(shape, cloud.miss_of(like)) for own, shape in pairs], 1
+    )
+
+
+class CropBox(Stage):
+    """Keeps a cloud's points from `low` to `high`, both included; or, with `invert`, all others."""
+
+    stateless = True
+
+    def __init__(self, low: Sequence[float], high: Sequence[float], *, invert: bool = False) -> None:
+        super().__init__()
+        self.low, self.high = (tuple(checks.array(*corner, (3,)).tolist()) for corner in (("low", low), ("high", high)))
+        if any(least >= most for least, most in zip(self.low, self.high, strict=True)):
+            raise TorchrayError(f"CropBox needs low < high on each axis; got {self.low} and {self.high}")
+        self.invert = bool(invert)
+
+    def bind(self, description: Description) -> Description:
+        cloud.need_cloud(self, description)
+        return description
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        inside = reading.valid
+        for axis, low, high in zip(reading.value.unbind(-1), self.low, self.high, strict=True):
+            inside = inside & (axis >= low) & (axis <= high)
+        return cloud.keep(reading, ~inside if self.invert else inside)
