@@ -176,8 +176,13 @@ class Dice:
 
     def bits(self, shape: Sequence[int]) -> Tensor:
         """int32 [envs, *shape]."""
+        key, elements = self.reserve(shape)
+        return hashing.bits(key, elements).reshape(key.shape[0], *shape)
+
+    def reserve(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The arguments of `hashing.bits`, for a kernel that needs only a few of them."""
         key, first, count = self._next(shape)
-        return hashing.bits(key, scattered(key, first, count)).reshape(key.shape[0], *shape)
+        return key, scattered(key, first, count)
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         key, first, count = self._next(shape)

@@ -1,6 +1,7 @@
 """Stages: what becomes of a reading on its way to the policy. They know no scene."""
 
 from torchray.clock import State, Tick
+from torchray.nn.elevation import ElevationMap
 from torchray.nn.flow import Branch
 from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches
 from torchray.nn.image import Crop, GaussianBlur, Resize
@@ -8,6 +9,7 @@ from torchray.nn.join import Join, PerSensor
 from torchray.nn.noise import Quantize, RangeNoise, StereoNoise
 from torchray.nn.points import CropBox, Points
 from torchray.nn.presets import d435
+from torchray.nn.sampling import SamplePoints, Voxels
 from torchray.nn.stage import Stage
 from torchray.nn.timing import Freeze, History, Latency
 from torchray.nn.values import Flatten, Normalize
@@ -21,6 +23,7 @@ __all__ = [
     "Description",
     "Dropout",
     "EdgeHoles",
+    "ElevationMap",
     "Flatten",
     "Freeze",
     "GaussianBlur",
@@ -35,9 +38,11 @@ __all__ = [
     "RangeNoise",
     "Reading",
     "Resize",
+    "SamplePoints",
     "Stage",
     "State",
     "StereoNoise",
     "Tick",
+    "Voxels",
     "d435",
 ]

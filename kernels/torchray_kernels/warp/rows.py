@@ -1,0 +1,102 @@
+"""What the kernels on clouds share: an environment is a task, and its points are read a packet at a time."""
+
+import ctypes
+from typing import Any
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from torchray_kernels.warp.lanes import PACKET, RUN, Lanes, at_most, less, snippet, struct
+from torchray_kernels.warp.memory import Memory, load_axis, load_strided
+from torchray_kernels.warp.threads import available_threads, compiled
+
+# Fewer points or cells do not repay waking a thread.
+MIN_ITEMS_PER_THREAD = 16_384
+
+
+@struct
+class Packet:
+    x: Lanes
+    y: Lanes
+    z: Lanes
+    valid: int
+
+
+@wp.func
+def row_of(memory: Memory, env: int, item_bytes: int) -> Memory:
+    """In 64 bits: all rows together may have more elements than an int counts."""
+    address = memory.address + wp.uint64(item_bytes) * wp.uint64(env) * wp.uint64(memory.env_stride)
+    return Memory(address, memory.size, 0, memory.item_stride, memory.axis_stride)
+
+
+_FLAGS = """assert(at >= 0 && at + n <= memory.size); char* p = (char*)memory.address + at;
+typedef char C __attribute__((ext_vector_type(16))); C x = 0;
+if (n == 16) __builtin_memcpy(&x, p, 16); else for (int k = 0; k < n; ++k) x[k] = p[k];
+return __builtin_bit_cast(Bits, __builtin_convertvector(x != 0, B));"""
+
+
+@wp.func_native(snippet(Lanes, _FLAGS))
+def load_flags(memory: Memory, at: int, n: int) -> int: ...
+
+
+@wp.func
+def load_points(points: Memory, at: int, n: int, valid: int) -> Packet:
+    start = at * points.item_stride
+    if n == PACKET and points.item_stride == 3 and points.axis_stride == 1:
+        return Packet(
+            load_axis(points, start, RUN, 0), load_axis(points, start, RUN, 1), load_axis(points, start, RUN, 2), valid
+        )
+    return Packet(
+        load_strided(points, start, RUN, points.item_stride, n),
+        load_strided(points, start + points.axis_stride, RUN, points.item_stride, n),
+        load_strided(points, start + 2 * points.axis_stride, RUN, points.item_stride, n),
+        valid,
+    )
+
+
+@wp.func
+def inside(along: Lanes, cells: float) -> int:
+    return at_most(0.0, along) & less(along, cells)
+
+
+_APPEND = """assert(at >= 0 && at + 16 <= memory.size); float* p = (float*)memory.address + at;
+F x = __builtin_bit_cast(F, a);
+#ifdef __AVX512F__
+x = __builtin_ia32_compresssf512_mask(x, x, (Bits)mask); __builtin_memcpy(p, &x, 64);
+#else
+if (mask == 0xFFFF) __builtin_memcpy(p, &x, 64);
+else for (int k = 0; k < 16; ++k) { *p = x[k]; p += mask >> k & 1; }
+#endif"""
+
+
+@wp.func_native(snippet(Lanes, _APPEND))
+def append(memory: Memory, at: int, a: Lanes, mask: int) -> None:
+    """The masked lanes, one after another. It may spoil the rest of a packet's room."""
+
+
+@wp.func_native("assert(at >= 0 && at < memory.size); ((long long*)memory.address)[at] = value;")
+def put_long(memory: Memory, at: int, value: int) -> None: ...
+
+
+@wp.func_native("assert(at >= 0 && at < memory.size); return (int)((long long*)memory.address)[at];")
+def long_word(memory: Memory, at: int) -> int: ...
+
+
+def rows_of(tensor: Tensor | None) -> tuple[int, ...]:
+    """As a `Memory` whose size is that of one row."""
+    if tensor is None:
+        return ()
+    sizes, strides = tensor.shape[1:], tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides[1:], strict=True))
+    return tensor.data_ptr(), span, *strides[:3]
+
+
+def run_rows(kernel: Any, call: Any, tensors: list[Tensor | None], words: int, items: int, *numbers: Any) -> None:
+    """The struct `call` has the tensors, `words` of scratch for each thread, tickets, the rows, and the numbers."""
+    envs = len(tensors[0])  # type: ignore[arg-type]
+    threads = max(min(available_threads(), envs, envs * items // MIN_ITEMS_PER_THREAD), 1)
+    scratch = torch.empty(threads, -(-max(words, 1) // PACKET) * PACKET, dtype=torch.int32, device="cpu")
+    tickets = (ctypes.c_int * 2)()
+    given = call.ctype(*map(rows_of, (*tensors, scratch)), (ctypes.addressof(tickets), len(tickets)), envs, *numbers)
+    compiled(kernel, call)(given, threads)
