@@ -101,7 +101,7 @@ class Voxels(OnCloud):
         sides = [size] * 3 if isinstance(size, int | float) else checks.array("size", size, (3,)).tolist()
         self.size = tuple(checks.positive("size", side) for side in sides)
         self.dropout = checks.probability("dropout", dropout)
-        self.dtype = checks.choice("dtype", str(dtype).removeprefix("torch."), ("bool", "float32"))
+        self.dtype = checks.choice("dtype", dtype, ("bool", "float32"))
         cells = tuple(_cells(*axis) for axis in zip("xyz", self.low, self.high, self.size, strict=True))
         if math.prod(cells) > MAX_CELLS:
             raise TorchrayError(f"the grid has {math.prod(cells):,} cells, and the limit is {MAX_CELLS:,}; raise size")

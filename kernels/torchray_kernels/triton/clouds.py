@@ -35,7 +35,13 @@ def own_points(points: Any, valid: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr)
 
 @triton.jit
 def hash_points(
-    codes: tl.tensor, points: Any, valid: tl.tensor, salt: tl.tensor, n: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
+    codes: tl.tensor,
+    points: Any,
+    valid: tl.tensor,
+    salt: tl.tensor,
+    n: tl.tensor,
+    scale: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     env, numbers, good, x, y, z = own_points(points, valid, n, BLOCK)
     x, y, z = tl.floor(x * scale + 0.5), tl.floor(y * scale + 0.5), tl.floor(z * scale + 0.5)
@@ -88,7 +94,9 @@ def fill_cells(
     good &= (x >= 0) & (x < cells[0]) & (y >= 0) & (y < cells[1]) & (z >= 0) & (z < cells[2])
     cell = (z.to(tl.int32) * cells[1] + y.to(tl.int32)) * cells[0] + x.to(tl.int32)
     if key is not None:
-        good &= (tl.load(key + 2 * env) | 1) * tl.load(elements + cell, good, 0) + tl.load(key + 2 * env + 1) >= kept_from
+        good &= (tl.load(key + 2 * env) | 1) * tl.load(elements + cell, good, 0) + tl.load(
+            key + 2 * env + 1
+        ) >= kept_from
     tl.store(filled + env * cells[0] * cells[1] * cells[2] + cell, good, good)
 
 
@@ -121,6 +129,12 @@ def occupy(
     launcher: Launcher = run,
 ) -> Tensor:
     (envs, n), filled = valid.shape, valid.new_zeros(len(valid), math.prod(grid.cells))
-    tensors = filled, (points, *points.stride()), valid.contiguous(), None if key is None else key.contiguous(), elements
+    tensors = (
+        filled,
+        (points, *points.stride()),
+        valid.contiguous(),
+        None if key is None else key.contiguous(),
+        elements,
+    )
     launcher(Launch(fill_cells, envs * triton.cdiv(n, BLOCK), (*tensors, n, *grid), options()))
     return filled.view(envs, *grid.cells[::-1])

@@ -35,7 +35,9 @@ def cell_of(x: tl.tensor, y: tl.tensor, side: tl.tensor) -> Any:
 
 
 @triton.jit
-def earlier(maps: tl.tensor, slots: tl.tensor, shift: tl.tensor, env: tl.tensor, cell: tl.tensor, side: tl.tensor) -> Any:
+def earlier(
+    maps: tl.tensor, slots: tl.tensor, shift: tl.tensor, env: tl.tensor, cell: tl.tensor, side: tl.tensor
+) -> Any:
     """The addresses of these cells in the map before, and whether they were on it."""
     x, y = cell % side + tl.load(shift + 2 * env), cell // side + tl.load(shift + 2 * env + 1)
     before, inside = cell_of(x, y, side)

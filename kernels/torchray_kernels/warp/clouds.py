@@ -11,10 +11,8 @@ from torchray_kernels.clouds import AXIS_FACTORS, MAX_CUBE, MIXERS, NO_CODE, SAL
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
-    at_most,
     count,
     equal,
-    first,
     greatest,
     int_bits,
     lane_numbers,
@@ -39,7 +37,6 @@ from torchray_kernels.warp.memory import (
     put_real,
     put_vec3,
     put_word,
-    real,
     take_ticket,
     word,
 )
@@ -53,7 +50,6 @@ from torchray_kernels.warp.rows import (
     long_word,
     put_long,
     row_of,
-    rows_of,
     run_rows,
 )
 
@@ -77,7 +73,8 @@ _CODES = f"""typedef unsigned U __attribute__((ext_vector_type(16)));
 I good = __builtin_convertvector(__builtin_bit_cast(B, (Bits)p.valid), I) != 0;
 U h = (unsigned)salt * {SALT_FACTOR}u;
 #define AXIS(a, factor) {{ F cube = __builtin_elementwise_floor(__builtin_bit_cast(F, a) * scale + 0.5f); \\
-    good &= __builtin_elementwise_abs(cube) < {MAX_CUBE}f; h += (U)__builtin_convertvector(good ? cube : 0, I) * factor; }}
+    good &= __builtin_elementwise_abs(cube) < {MAX_CUBE}f; \\
+    h += (U)__builtin_convertvector(good ? cube : 0, I) * factor; }}
 AXIS(p.x, {AXIS_FACTORS[0]}u) AXIS(p.y, {AXIS_FACTORS[1]}u) AXIS(p.z, {AXIS_FACTORS[2]}u)
 if (scale == 0) h += (U{{{str([*range(PACKET)])[1:-1]}}} + (unsigned)at) * {AXIS_FACTORS[0]}u;
 h = (h ^ h >> 16) * {MIXERS[0]}u; h = (h ^ h >> 16) * {MIXERS[1]}u;

@@ -95,7 +95,8 @@ def part_bits(a: Lanes, b: Lanes) -> Lanes: ...
 
 
 # A float's exponent is the place of the highest bit.
-_FOOTPRINT = """I bits = __builtin_bit_cast(I, new_bits), old = __builtin_convertvector(__builtin_bit_cast(F, before), I);
+_FOOTPRINT = """I bits = __builtin_bit_cast(I, new_bits);
+I old = __builtin_convertvector(__builtin_bit_cast(F, before), I);
 I wide = __builtin_convertvector(__builtin_bit_cast(B, (Bits)widens), I) != 0;
 I x = bits & 0xFFFF | (wide ? (I)1 << (old & 15) | (I)1 << (old >> 4 & 15) : 0);
 I y = bits >> 16 & 0xFFFF | (wide ? (I)1 << (old >> 8 & 15) | (I)1 << (old >> 12 & 15) : 0);
@@ -147,7 +148,9 @@ def sources_of(source: Memory, sources: Memory, at: int, n: int, spare: Memory) 
         return Packet(lanes(p[0]), lanes(p[1]), lanes(p[2]), wp.where(real(sources, 4 * own + 3) > 0.0, -1, 0))
     put_lanes(spare, 0, numbers)
     new = less(0.0, gather(sources, 3, 4, spare, 0))
-    return Packet(gather(sources, 0, 4, spare, 0), gather(sources, 1, 4, spare, 0), gather(sources, 2, 4, spare, 0), new)
+    return Packet(
+        gather(sources, 0, 4, spare, 0), gather(sources, 1, 4, spare, 0), gather(sources, 2, 4, spare, 0), new
+    )
 
 
 @wp.func
@@ -300,7 +303,9 @@ def fuse_rows(call: Fuse) -> None:
         slot = long_word(row_of(call.slots, env, 8), 0)
         shift = row_of(call.shift, env, 8)
         after = part(maps, 3 * cells * slot, 3 * cells)
-        scroll(after, part(maps, 3 * cells * (1 - slot), 3 * cells), call.side, long_word(shift, 0), long_word(shift, 1))
+        scroll(
+            after, part(maps, 3 * cells * (1 - slot), 3 * cells), call.side, long_word(shift, 0), long_word(shift, 1)
+        )
         sum_points(lists, list_points(call, env, lists, spare), planes, plane, call.step)
         mark_rays(call, env, after, part(planes, WORN * plane, cells), spare)
         update_cells(call, after, planes, plane)
