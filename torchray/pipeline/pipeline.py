@@ -303,6 +303,8 @@ def only_output(source: Pipeline | Output, what: str) -> Output:
         raise TorchrayError(
             f"{what} must have one float32 output, and has {keys}; choose one of a pipeline's, as pipeline[{keys[0]!r}]"
         )
-    if not pipeline.specs[keys[0]].dtype.is_floating_point and not isinstance(source, Output):
+    # A grid's cells become 0 and 1. Ids are taken only if they are asked for.
+    is_grid = pipeline.specs[keys[0]].dtype.itemsize == 1
+    if not (pipeline.specs[keys[0]].dtype.is_floating_point or is_grid or isinstance(source, Output)):
         raise TorchrayError(f"{what} must have one float32 output; {keys[0]!r} is {pipeline.specs[keys[0]].dtype}")
     return Output(pipeline, keys[0])
