@@ -10,6 +10,8 @@ from torch import Tensor
 from torchray.errors import TorchrayError
 
 IDS = ("geom_id", "body_id", "face_id")
+# Outputs that are whole numbers, and -1 where invalid; and those that are fractions, and 0 there.
+NUMBERS, FRACTIONS = (*IDS, "label", "ring"), ("intensity", "time")
 VECTORS = ("point", "normal")
 IMAGE = ("channel", "row", "column")
 # What a reading carries of each frame as a whole, which is no output.
@@ -47,8 +49,8 @@ class Description(NamedTuple):
             axes = axes[:-2] + ("band", "slice")[-len(self.sectors) :]
         elif first in VECTORS and axes[0] != "channel":
             axes += ("xyz",)
-        miss = -1.0 if first in IDS else 0.0 if first == "normal" else None if first == "point" else self.fill
-        unit = None if first in (*IDS, "normal") else "m"
+        unit = None if first in (*NUMBERS, *FRACTIONS, "normal") else "m"
+        miss = -1.0 if first in NUMBERS else 0.0 if unit is None else None if first == "point" else self.fill
         return settled._replace(quantity=first, unit=unit, axes=axes, miss=miss)
 
 
@@ -111,8 +113,8 @@ class Reading(NamedTuple):
             return self.frame[name]
         if described.settled or not (name in described.outputs or (name == "depth" and "cosine" in pixels)):
             raise TorchrayError(f"this reading has no {name!r}; it has {described.outputs}. Add it to the outputs")
-        if name in IDS:
-            return torch.where(valid, pixels[name], -1)
+        if name in NUMBERS or name in FRACTIONS:
+            return torch.where(valid, pixels[name], -1 if name in NUMBERS else 0)
         if name == "normal":
             return torch.where(valid[..., None], pixels[name], 0)
         if name == "point":

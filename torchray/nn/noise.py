@@ -8,7 +8,7 @@ from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.module import differentiated
 from torchray.nn.stage import Stage, need_whole
-from torchray.reading import IDS, VECTORS, Description, Reading
+from torchray.reading import FRACTIONS, NUMBERS, VECTORS, Description, Reading
 
 Band = tuple[float, float] | None
 
@@ -25,7 +25,9 @@ class Noise(Stage):
     def bind(self, description: Description) -> Description:
         name = type(self).__name__
         need_whole(self, description)
-        if description.quantity in (*IDS, *VECTORS) or (description.unit != "m" and (self.metric or self.band)):
+        if description.quantity in (*NUMBERS, *FRACTIONS, *VECTORS) or (
+            description.unit != "m" and (self.metric or self.band)
+        ):
             raise TorchrayError(
                 f"{name} needs a measurement in metres, but an earlier stage has changed it; "
                 "put it before Normalize, and before modules of your own that rescale"

@@ -79,7 +79,7 @@ def _written(value: Any, what: str) -> Any:
     if isinstance(value, Mapping) and "type" not in value and all(isinstance(key, str) for key in value):
         return {key: _written(item, what) for key, item in value.items()}
     if isinstance(value, Scene):
-        return _selection(value)
+        return _selection(value) | value.appearance.plain()
     if isinstance(value, nn.Branch):
         return _object(nn.Branch, value.branches)
     if isinstance(value, Sensor):
@@ -143,6 +143,12 @@ def _selection(scene: Scene) -> dict[str, Any]:
     return {name: values for name, values in selection.items() if values}
 
 
+def _seen(scene: Scene, settings: Mapping[str, Any]) -> Scene:
+    appearance = scene.appearance.with_plain(settings, scene.geom_names)
+    selection = {name: value for name, value in settings.items() if name not in appearance._fields}
+    return Scene(scene.encoding, scene.selection, scene.variables, appearance).select(**selection)
+
+
 def _build(value: Any, scene: Scene, envs: int | None) -> Any:
     if isinstance(value, tuple):
         return [_build(item, scene, envs) for item in value]
@@ -158,7 +164,7 @@ def _build(value: Any, scene: Scene, envs: int | None) -> Any:
         if is_sensor := isinstance(make, type) and issubclass(make, Sensor):
             settings |= {"num_envs": envs} if settings.get("num_envs") is not None and envs is not None else {}
         if is_sensor or value["type"] == "Pinhole.from_camera":
-            settings["scene"] = scene.select(**settings.get("scene") or {})
+            settings["scene"] = _seen(scene, settings.get("scene") or {})
         args, kwargs = arguments(make, settings)
         return make(*args, **kwargs)
     except TypeError as error:

@@ -1,7 +1,7 @@
 """`Scene`: a description, and which of its geoms rays can hit."""
 
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.rows import Rows
 from torchray.scene import storage
+from torchray.scene.appearance import Appearance
 from torchray.scene.arrays import describe_arrays
 from torchray.scene.consistency import check_table
 from torchray.scene.description import KINDS, Description
@@ -34,10 +35,17 @@ class Scene:
     Geom ids index the per-geom properties, and body ids the body axis of poses. Selecting keeps both.
     """
 
-    __slots__ = ("encoding", "selection", "variables")
+    __slots__ = ("appearance", "encoding", "selection", "variables")
 
-    def __init__(self, encoding: Encoding, selected: Array, variables: Variables | None = None) -> None:
+    def __init__(
+        self,
+        encoding: Encoding,
+        selected: Array,
+        variables: Variables | None = None,
+        appearance: Appearance | None = None,
+    ) -> None:
         self.encoding, self.selection, self.variables = encoding, selected, variables
+        self.appearance = appearance or Appearance()
 
     @classmethod
     def from_mujoco(cls, model: Any, *, floating_base: bool = False) -> "Scene":
@@ -90,7 +98,7 @@ class Scene:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the scene, with its selection and variables, as an .npz file. A failure leaves an old file as it is."""
-        storage.save(path, self.description, self.selection, self.variables)
+        storage.save(path, self.description, self.selection, self.variables, self.appearance)
 
     def select(
         self,
@@ -139,7 +147,7 @@ class Scene:
         if not (held & kept).any() and not may_be_empty and not robot_alone:
             call = ", ".join(f"{name}={items!r:.200}" for name, items in asked.items())
             raise TorchrayError(f"select({call}) leaves no geom to hit: {self._why_none(by_name, held)}")
-        return Scene(self.encoding, held & kept, self.variables)
+        return Scene(self.encoding, held & kept, self.variables, self.appearance)
 
     def _why_none(self, by_name: Array, held: Array) -> str:
         if (held & self.selection).any():
@@ -149,6 +157,29 @@ class Scene:
         if by_name.any():
             return f"the geoms that it names are in the groups {np.unique(self.description.group[by_name]).tolist()}"
         return "those bodies have no geoms of their own; subtrees= takes in their descendants' too"
+
+    def with_labels(self, labels: Mapping[Any, int]) -> "Scene":
+        """A scene whose geoms give these whole numbers as the output "label". Others keep theirs, at first 0.
+
+        A key names geoms as `select` does, or is a selection of this scene. Of two that name a geom, the later holds.
+        """
+        return self._with("labels", labels)
+
+    def with_reflectivity(self, reflectivity: Mapping[Any, float]) -> "Scene":
+        """As `with_labels`, for the share of light from 0 to 1 that a geom gives back. At first it is 0.5."""
+        return self._with("reflectivity", reflectivity)
+
+    def _with(self, what: str, values: Mapping[Any, Any]) -> "Scene":
+        if not isinstance(values, Mapping):
+            raise TorchrayError(
+                f"{what} must map geoms' names to values, such as {{'crate.*': 1}}; got {values!r:.200}"
+            )
+        if any(isinstance(key, Scene) and key.encoding is not self.encoding for key in values):
+            raise TorchrayError(f"a key of the {what} is a selection of another scene; select from this one")
+        pairs = ((key.selection if isinstance(key, Scene) else key, value) for key, value in values.items())
+        return Scene(
+            self.encoding, self.selection, self.variables, self.appearance.extended(what, pairs, self.geom_names)
+        )
 
     def with_variables(self, *, num_envs: int, geoms: Names = (), heights: Names = (), vertices: Names = ()) -> "Scene":
         """A scene in which each environment can have its own `geoms`, `heights` of fields and `vertices` of meshes.
@@ -163,7 +194,7 @@ class Scene:
         variables.widen(
             *(matching("geom", names, self.geom_names).nonzero()[0] for names in (geoms, heights, vertices))
         )
-        return Scene(self.encoding, self.selection, variables)
+        return Scene(self.encoding, self.selection, variables, self.appearance)
 
     def followed(self, num_envs: int) -> "Scene":
         """For a backend: a scene whose variables it widens and writes, as it finds its simulator's world to differ."""
@@ -296,6 +327,14 @@ class Scene:
         return read_only(self.description.group.astype(np.int64))
 
     @property
+    def labels(self) -> Tensor:
+        return read_only(self.appearance.table("labels", self.geom_names))
+
+    @property
+    def reflectivity(self) -> Tensor:
+        return read_only(self.appearance.table("reflectivity", self.geom_names))
+
+    @property
     def static(self) -> Tensor:
         return read_only(self.description.body_static[self.description.body])
 
@@ -315,6 +354,7 @@ class Scene:
             "encoding": self.encoding,
             "selected": self.selection,
             "variables": self.variables,
+            **self.appearance.plain(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -322,6 +362,7 @@ class Scene:
             raise UnsupportedError(f"this scene was pickled in format {state['version']}; upgrade torchray to load it")
         self.encoding, self.selection, self.variables = state["encoding"], state["selected"], state["variables"]
         check_table("selected", self.selection, (len(self.kind),), np.bool_)
+        self.appearance = Appearance().with_plain(state, self.geom_names)
         if self.variables is not None and self.variables.encoding is not self.encoding:
             raise TorchrayError("the scene's variables belong to another scene")
 

@@ -10,6 +10,7 @@ import numpy as np
 from torchray import archives, checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.scene.appearance import Appearance
 from torchray.scene.consistency import check_ids, check_table
 from torchray.scene.description import Attachment, Camera, Description
 from torchray.scene.encoding import Encoding
@@ -25,14 +26,21 @@ MAX_HEADER_BYTES = 2**27
 _TABLES = ("size", "pos", "quat", "body", "group", "body_parent", "body_static", "body_pos", "body_quat")
 _WORDS = ("kind", "geom_names", "body_names")
 
-Parts = tuple[Encoding, Array, Variables | None]
+Parts = tuple[Encoding, Array, Variables | None, Appearance]
 
 
-def save(path: str | os.PathLike[str], scene: Description, selected: Array, variables: Variables | None) -> None:
+def save(
+    path: str | os.PathLike[str],
+    scene: Description,
+    selected: Array,
+    variables: Variables | None,
+    appearance: Appearance,
+) -> None:
     if scene.native is not None:
         raise UnsupportedError("a native scene belongs to its running simulator, and cannot be saved")
     index: dict[Any, int] = {surface: i for i, surface in enumerate([None, *scene.meshes, *scene.fields])}
     header: dict[str, Any] = {name: getattr(scene, name) for name in (*_WORDS, "proxy", "note", "sites", "cameras")}
+    header |= appearance.plain()
     arrays = {name: getattr(scene, name) for name in _TABLES}
     arrays |= {"selected": selected, "surface": np.array([index[surface] for surface in scene.surface], np.int64)}
     if variables is not None:
@@ -127,11 +135,12 @@ def _parts(arrays: dict[str, Array]) -> Parts:
         )
     )
     selected = check_table("selected", arrays["selected"], (len(header["kind"]),), np.bool_)
+    appearance = Appearance().with_plain(header, encoding.description.geom_names)
     if "num_envs" not in header:
-        return encoding, selected, None
+        return encoding, selected, None, appearance
     variables = Variables(encoding, arrays["variables/selected"], header["num_envs"])
     variables.restore({key.removeprefix("variables/"): x for key, x in arrays.items() if key.startswith("variables/")})
-    return encoding, selected, variables
+    return encoding, selected, variables, appearance
 
 
 def _tuples(values: list[Any]) -> list[Any]:

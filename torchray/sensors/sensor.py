@@ -21,6 +21,7 @@ from torchray.ops import rays as in_torch
 from torchray.reading import IDS, IMAGE, POSE, SERIAL, VECTORS, Description, Reading
 from torchray.rows import Rows
 from torchray.scene import Scene
+from torchray.scene.appearance import DEFAULTS
 from torchray.sensors.enclosure import warn_if_enclosed
 from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, renamed
 from torchray.sensors.mount import Mount
@@ -31,6 +32,7 @@ from torchray.world.world import POSE_KEYS, Held, world_of
 from torchray_kernels.query import Poses, Rays
 
 FRAMES = ("sensor", "body", "world")
+REFLECTIVITY = float(DEFAULTS["reflectivity"])
 
 
 class SensorOptions(TypedDict, total=False):
@@ -72,6 +74,13 @@ def fingerprint(table: Tensor) -> float:
     """A number that differs between patterns, and that rounding hardly moves."""
     values = table.detach().cpu().double().flatten()
     return float((values * torch.arange(1, len(values) + 1).double().square().sin()).sum() / len(values) ** 0.5)
+
+
+def _of_geoms(table: Tensor, geoms: Tensor) -> Tensor:
+    """A miss takes any value, since the mask hides it."""
+    if not len(table):
+        return table.new_zeros(geoms.shape)
+    return table.index_select(0, geoms.flatten().clamp(0, len(table) - 1)).view(geoms.shape)
 
 
 class Sensor(KeyedModule):
@@ -125,7 +134,7 @@ class Sensor(KeyedModule):
         self.rig = Rig(scene, mounts, self.num_envs, errors)
         self.world.bodies_read |= frozenset(self.rig.ids)
         wanted = [outputs] if isinstance(outputs, str) else list(outputs)
-        self.marks_fresh, allowed = "fresh" in wanted, (*own_outputs, *VECTORS, *IDS)
+        self.marks_fresh, allowed = "fresh" in wanted, (*own_outputs, *VECTORS, *IDS, "label", "intensity")
         named = [checks.choice("outputs", name, (*allowed, *MASKS)) for name in wanted]
         self.outputs = checks.choices("outputs", [name for name in named if name not in MASKS], allowed)
         self.world.require(*self.outputs, *("selected_rows", "per_env_rays") * (num_envs is not None), envs=num_envs)
@@ -163,12 +172,17 @@ class Sensor(KeyedModule):
         self.flow: Flow | None = Flow([], self.blank(), self.num_envs or 0, flat=self.flat)
         warn_if_enclosed(self)
 
-    def prepare(self, *, spoilt: bool, posed: bool) -> None:
-        """Say whether stages will change the measurement or its pixels, and whether they need the pose."""
+    def prepare(self, *, spoilt: bool, posed: bool, needs: Iterable[str] = ()) -> None:
+        """Say whether stages will change the measurement or its pixels, and whether they need the pose.
+
+        `needs` names what they read from a reading's `pixels`, beyond the outputs.
+        """
         envs, rays, self._spoilt, self._posed = self.num_envs, math.prod(self.shape), spoilt, posed
         self._points_in_op = "point" in self.outputs and self.casts_points and not (spoilt or self.blind_distance)
         extra = (*IDS, "normal", *["point"] * self._points_in_op)
-        self._traced = ("distance", "hit", *(name for name in self.outputs if name in extra))
+        self._shown = tuple(dict.fromkeys([*self.outputs, *needs]))
+        traced = [name for name in self._shown if name in extra] + self._prepare_surfaces()
+        self._traced = ("distance", "hit", *dict.fromkeys(traced))
         self._planar = self.description.axes == IMAGE
         self.held = tuple(name for name in self.held if not name.startswith("last_"))
         vars(self).pop("last_point", None)
@@ -182,6 +196,16 @@ class Sensor(KeyedModule):
             self.hold("last_pose", (envs, len(self.rig.ids), 14))
         if self.randomize.origin_jitter or self.randomize.direction_jitter_deg:
             self.jitter_key = self.hold("jitter_key", (envs, 1, 2), torch.int32)
+
+    def _prepare_surfaces(self) -> list[str]:
+        """Returns what must be traced to know the label and the brightness of a hit."""
+        scene = self.world.scene
+        self._shades = "intensity" in self._shown or "signal" in self._shown
+        self.labels = self.own(scene.labels) if "label" in self._shown else None
+        self.reflectivity = self.own(scene.reflectivity) if self._shades and scene.appearance.reflectivity else None
+        traced = ["normal"] * self._shades + ["geom_id"] * (self.labels is not None or self.reflectivity is not None)
+        self.world.require(*traced)
+        return traced
 
     def source(self) -> Self:
         """A copy for a pipeline, which has the clock and the stages. Mounts that are tensors stay shared."""
@@ -271,10 +295,11 @@ class Sensor(KeyedModule):
         value, valid, rays = hits.pop("distance"), hits.pop("hit"), aim.rays
         envs, pixels = value.shape[0], {name: x.mT if self._planar and x.dim() == 3 else x for name, x in hits.items()}
         if self.blind_distance:
-            gain, offset = in_torch.scale(rays)
-            along = ((value - offset) / gain - self.headroom) * (in_torch.cosines(rays) if rays.depth_limits else 1)
+            along = self._along(value, rays) * (in_torch.cosines(rays) if rays.depth_limits else 1)
             valid = valid & (along >= self.blind_distance)
             value = torch.where(valid, value, self.fill)
+        pixels |= self._surfaces(value, valid, pixels, rays)
+        pixels = {name: x for name, x in pixels.items() if name in self._shown}
         if "normal" in pixels and self.description.frame != "world":
             turn = rotations.conjugate(self._rotation(placed))
             turn = rotations.multiply(placed.nominal[..., 3:], turn) if self.description.frame == "body" else turn
@@ -294,6 +319,22 @@ class Sensor(KeyedModule):
         if len(self.shape) > 1:
             value, valid = value.view(envs, *self.shape), valid.view(envs, *self.shape)
         return Reading(value, valid, self.description, shaped, frame, tick)
+
+    def _along(self, value: Tensor, rays: Rays) -> Tensor:
+        """From measurements to distances along the rays."""
+        gain, offset = in_torch.scale(rays)
+        return (value - offset) / gain - self.headroom
+
+    def _surfaces(self, value: Tensor, valid: Tensor, hits: Tensors, rays: Rays) -> Tensors:
+        """The "label" and "intensity" of each hit, and its "signal": the intensity over the square of the distance."""
+        found = {} if self.labels is None else {"label": _of_geoms(self.labels, hits["geom_id"])}
+        if self._shades:
+            facing = (hits["normal"] * normalize(in_torch.in_world(rays)[1], dim=-1)).sum(-1).abs().clamp(max=1)
+            share = REFLECTIVITY if self.reflectivity is None else _of_geoms(self.reflectivity, hits["geom_id"])
+            found["intensity"] = intensity = torch.where(valid, share * facing, 0)
+            along = torch.where(valid, self._along(value, rays), 1).detach()
+            found["signal"] = intensity / along.square().clamp(min=1e-12)
+        return found
 
     def _rotation(self, placed: Placement) -> Tensor:
         return rotations.multiply(rotations.normalise(placed.body_quat), placed.mount[..., 3:7])
