@@ -37,7 +37,7 @@ def test_labels_and_intensity_are_those_of_the_geom_that_mj_ray_hits(kind):
     options = {"max_distance": 6, "outputs": ["point", "label", "intensity"]}
     if kind == "scan":
         sensor = HeightScan(
-            marked(), Mount("world", pos=(2.01, 0, 3)), patterns.grid(size=(2, 2), resolution=0.23), **options
+            marked(), Mount("world", pos=(2.01, 0, 3)), patterns.grid(size=(2.07, 2.07), resolution=0.23), **options
         )
     else:
         make, pattern = (DepthCamera, LENS) if kind == "camera" else (Lidar, FAN)
@@ -89,18 +89,26 @@ def test_a_config_carries_them_to_a_scene_with_other_ids():
         torch.testing.assert_close(twin(STATE.copy()).to_dict(), expected.to_dict())
 
 
-def test_a_flex_of_a_backend_s_scene_takes_a_label():
+def test_a_flex_takes_a_label():
     cloth = """<flexcomp name="cloth" type="grid" count="4 4 1" spacing=".2 .2 .2" pos="0 0 .5" dim="2">
       <edge equality="true"/></flexcomp>"""
     model = mujoco.MjModel.from_xml_string(XML.replace("</worldbody>", f"{cloth}</worldbody>"))
     mujoco.mj_forward(model, data := mujoco.MjData(model))
-    backend = torchray.backends.create("mujoco", data=[data])
-    scene, above = backend.scene.with_labels({"cloth": 4}), Mount("world", pos=(0, 0, 2))
-    scan = HeightScan(scene, above, [(0.03, 0.05), (0.9, 0)], max_distance=3, outputs="label")
-    assert scan(backend.poses())["label"].tolist() == [[4, 0]]
-    data.qpos[::3] += 0.9
-    mujoco.mj_forward(model, data)
-    assert scan(backend.poses())["label"].tolist() == [[0, 4]]
+    scene = Scene.from_mujoco(model).with_variables(num_envs=2, vertices="cloth").with_labels({"cloth": 4})
+    scene.set_vertices("cloth", torch.tensor(data.flexvert_xpos + np.array([[[0, 0, 0]], [[0.9, 0, 0]]])).float())
+    scan = HeightScan(scene, Mount("world", pos=(0, 0, 2)), [(0.03, 0.05), (0.9, 0)], max_distance=3, outputs="label")
+    assert scan(STATE.copy())["label"].tolist() == [[4, 0], [0, 4]]
+
+
+def test_a_backend_s_scene_still_follows_its_simulator():
+    datas = [mujoco.MjData(mujoco.MjModel.from_xml_string(XML)) for _ in range(2)]
+    backend = torchray.backends.create("mujoco", data=datas, variable_geoms=["crate_b"])
+    scene, above = backend.scene.with_labels({"crate_b": 4}), Mount("world", pos=(1.5, -0.6, 2))
+    scan = HeightScan(scene, above, [(0, -0.5)], max_distance=3, outputs="label")
+    datas[1].model.geom("crate_b").size[0] = 0.6
+    for data in datas:
+        mujoco.mj_forward(data.model, data)
+    assert scan(backend.poses(scan))["label"].tolist() == [[0], [4]]
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_jitter_gets_a_key_for_each_row():
 
 
 def test_a_preset_keeps_its_settings():
-    assert repr(load(OTHERS["d435"])) == repr(nn.d435(dropout=0.1))
+    assert repr(load(OTHERS["d435"])) == repr(nn.d435(dropout=0.1, shadows=False, jitter=0))
 
 
 def test_a_module_opened_in_inference_mode_runs_outside_it():

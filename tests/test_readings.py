@@ -151,7 +151,7 @@ def test_stereo_faults_act_on_depth_whatever_the_outputs(stage, outputs):
 def test_a_floor_at_a_low_angle_has_no_edges(roll):
     lens, mount = Pinhole.from_fov(width=64, height=36, horizontal_deg=87), Mount(1, rpy_deg=(roll, 10, 0))
     sensor = camera(FLOOR, lens, mount, max_distance=30)
-    clean, noisy = run(sensor, LEVEL), through(sensor, nn.d435(edge_holes=1, dropout=0))
+    clean, noisy = run(sensor, LEVEL), through(sensor, nn.d435(edge_holes=1, dropout=0, shadows=False, jitter=0))
     inner = torch.from_numpy(ndimage.binary_erosion(clean["valid"][0, 0], border_value=1))
     assert clean["depth"][0, 0][inner].max() > 10
     assert noisy["valid"][0, 0][inner].all()

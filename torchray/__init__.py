@@ -17,7 +17,9 @@ from torchray.sensors.lens import Pinhole
 from torchray.sensors.lidar import Lidar
 from torchray.sensors.mount import Mount
 from torchray.sensors.multihop import MultiHop, MultiReturn
+from torchray.sensors.orthographic import Orthographic
 from torchray.sensors.randomization import Randomization
+from torchray.sensors.rangers import hc_sr04, vl53l8cx
 from torchray.sensors.raycast import RayCast
 from torchray.sensors.tracer import Tracer
 from torchray.world.support import capabilities
@@ -36,6 +38,7 @@ __all__ = [
     "Mount",
     "MultiHop",
     "MultiReturn",
+    "Orthographic",
     "PeerError",
     "Pinhole",
     "Pipeline",
@@ -52,6 +55,8 @@ __all__ = [
     "contract",
     "frame_channel",
     "from_config",
+    "hc_sr04",
     "nn",
     "patterns",
+    "vl53l8cx",
 ]

@@ -18,6 +18,13 @@ IMAGE = ("channel", "row", "column")
 POSE, SERIAL = "pose", "serial"
 
 
+class Optics(NamedTuple):
+    """Of the rows of a pinhole's image, in its present pixels."""
+
+    focal_length: float
+    left: float  # what has been cropped from that side
+
+
 class Description(NamedTuple):
     """What a reading's `value` is. A stage's `bind` is given it, and returns that of its own result."""
 
@@ -31,6 +38,8 @@ class Description(NamedTuple):
     reach: float = 0.0  # where a miss puts its point
     fill: float = 0.0  # a miss of the outputs that are in metres
     sectors: tuple[int, ...] = ()
+    optics: Optics | None = None
+    parallel: bool = False  # the rays of an orthographic camera
     # From then on `value` is the first output, the others have their last form, and only time can still change them.
     settled: bool = False
     images: tuple[str, ...] = ()  # those of the others that were settled as images

@@ -2,11 +2,12 @@
 
 from torchray.clock import State, Tick
 from torchray.nn.flow import Branch
-from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches
+from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches, WeakReturns
 from torchray.nn.image import Crop, GaussianBlur, Resize
-from torchray.nn.noise import Quantize, RangeNoise, StereoNoise
+from torchray.nn.noise import DriftingBias, Quantize, RangeNoise, StereoNoise
 from torchray.nn.presets import d435
 from torchray.nn.stage import Stage
+from torchray.nn.stereo import LateralJitter, StereoShadows
 from torchray.nn.timing import Freeze, History, Latency
 from torchray.nn.values import Flatten, Normalize
 from torchray.reading import Description, Reading
@@ -16,6 +17,7 @@ __all__ = [
     "Branch",
     "Crop",
     "Description",
+    "DriftingBias",
     "Dropout",
     "EdgeHoles",
     "Flatten",
@@ -23,6 +25,7 @@ __all__ = [
     "GaussianBlur",
     "History",
     "Latency",
+    "LateralJitter",
     "Normalize",
     "Patches",
     "Quantize",
@@ -32,6 +35,8 @@ __all__ = [
     "Stage",
     "State",
     "StereoNoise",
+    "StereoShadows",
     "Tick",
+    "WeakReturns",
     "d435",
 ]

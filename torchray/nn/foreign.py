@@ -50,7 +50,9 @@ class Foreign(Stage):
         if not in_place and found.sources is not None:
             need_whole(self.module, described)
             self.sources = self.own(found.sources)
+        described = described if in_place else described.replace(optics=None)
         if declared is not None and declared is not given:
+            declared = declared if in_place else declared.replace(optics=None)
             self.rescales = declared.unit != given.unit
             return declared.settle() if self.mixes else declared
         if isinstance(self.module, Stage) and self.module.simulated:

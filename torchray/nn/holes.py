@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchray import checks, limits
 from torchray.clock import Tick
+from torchray.errors import TorchrayError
 from torchray.ledger import stored_mask
 from torchray.nn.image import Margins
 from torchray.nn.noise import Band, Noise, checked_band, depth_of
@@ -31,6 +32,32 @@ class Dropout(Noise):
         return reading.lose(self.returns(reading) & tick.chance(self.probability, *reading.value.shape[1:]), self.fill)
 
 
+class WeakReturns(Noise):
+    """Loses returns from beyond reach * sqrt(reflectivity * cos(angle) / at), by their true distance.
+
+    A datasheet gives that `reach` `at` a reflectivity, mostly 0.1. With `spread`, each return's limit is multiplied by
+    the exponential of a Gaussian of that deviation, so returns thin out around it.
+    """
+
+    metric, loses, needs = False, True, ("signal",)
+
+    def __init__(self, reach: float, *, at: float = 0.1, spread: float = 0.0, fill: float | None = None) -> None:
+        super().__init__()
+        self.reach, self.at = checks.positive("reach", reach), checks.positive("at", at, most=1)
+        self.spread, self.fill = checks.number("spread", spread, least=0, most=1), checks.fill(fill)
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        if "signal" not in reading.pixels:
+            raise TorchrayError(
+                "WeakReturns needs to know what each ray hit; put it in a Pipeline, before Flatten, before sensors are "
+                "joined, and before modules of your own that mix elements"
+            )
+        signal = reading.pixels["signal"]
+        if self.spread:
+            signal = signal * (tick.normal(*signal.shape[1:]) * (2 * self.spread)).exp_()
+        return reading.lose(reading.valid & (signal < self.at / self.reach**2), self.fill)
+
+
 class EdgeHoles(Noise):
     """Loses returns within `width` pixels of an edge, each with this probability.
 
@@ -54,8 +81,8 @@ class EdgeHoles(Noise):
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         valid, depth = reading.valid, depth_of(reading).detach()
-        # Across an image, a plane's inverse depth is linear, as its height is across a scan.
-        inverse = reading.description.quantity != "height"
+        # Across an image, a plane's inverse depth is linear, as its height or depth is across parallel rays.
+        inverse = reading.description.quantity != "height" and not reading.description.parallel
         level = depth.reciprocal().clamp_(-1 / NEAREST, 1 / NEAREST) if inverse else depth
         level = torch.where(valid, level, -FAR_OFF)
         # In floats throughout, which both eager and compiled code take many at a time.

@@ -11,7 +11,7 @@ from torchray import checks, limits
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.nn.stage import Stage, need_image
-from torchray.reading import Description, Reading
+from torchray.reading import Description, Optics, Reading
 
 
 class Margins(Stage):
@@ -42,6 +42,10 @@ class Margins(Stage):
 class Crop(Margins):
     """Removes this many pixels from each side."""
 
+    def bind(self, description: Description) -> Description:
+        optics = super().bind(description).optics
+        return description.replace(optics=optics and Optics(optics.focal_length, optics.left + self.left))
+
     def step(self, reading: Reading, tick: Tick) -> Reading:
         return reading.map(self.within)
 
@@ -58,8 +62,8 @@ class Resize(Stage):
         self.mode = checks.choice("mode", mode, ("bilinear", "nearest"))
 
     def bind(self, description: Description) -> Description:
-        need_image(self, description)
-        return description
+        zoom, optics = self.width / need_image(self, description)[1], description.optics
+        return description.replace(optics=optics and Optics(optics.focal_length * zoom, optics.left * zoom))
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         return _unit_normals(reading.map(self._resize))

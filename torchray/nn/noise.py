@@ -1,12 +1,15 @@
 """Errors in the values of returns."""
 
+import math
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from torchray import checks
-from torchray.clock import Tick
+from torchray.clock import State, Tick
 from torchray.errors import TorchrayError
-from torchray.module import differentiated
+from torchray.module import by_row, by_rows, differentiated
 from torchray.nn.stage import Stage, need_whole
 from torchray.reading import FRACTIONS, NUMBERS, VECTORS, Description, Reading
 
@@ -16,7 +19,8 @@ Band = tuple[float, float] | None
 class Noise(Stage):
     """Spoils each frame on its own. It may take returns away, and never adds one."""
 
-    simulated = stateless = True
+    simulated = True
+    stateless: ClassVar[bool] = True
     # Whether its settings are lengths, and whether it loses returns.
     metric, loses = True, False
     band: Band = None
@@ -80,6 +84,31 @@ class RangeNoise(Noise):
         size = torch.where(noisy, value, 0).abs()
         error = tick.normal(*value.shape[1:]) * (self.sigma + size * (self.linear + size * self.quadratic))
         return reading.replace(value=torch.where(noisy, value + error, value))
+
+
+class DriftingBias(Noise):
+    """Adds offset + gain * x to all of an environment's returns: Gaussians of the deviations `sigma` and `linear`.
+
+    They are drawn at a reset, and then wander, keeping 1 / e of their value over `frames`. That may be infinite.
+    """
+
+    stateless = False
+
+    def __init__(self, sigma: float = 0.0, *, linear: float = 0.0, frames: float) -> None:
+        super().__init__()
+        self.sigma, self.linear = checks.number("sigma", sigma, least=0), checks.number("linear", linear, least=0)
+        self.frames = math.inf if frames == math.inf else checks.positive("frames", frames)
+
+    def bind(self, description: Description) -> Description:
+        self.errors = State([2])
+        return super().bind(description)
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        value, drawn, kept = reading.value, tick.normal(2), math.exp(-1 / self.frames)
+        wandered = kept * tick.recall(self.errors) + math.sqrt(1 - kept**2) * drawn
+        offset, gain = tick.keep(self.errors, by_rows(tick.frame == 0, drawn, wandered)).unbind(1)
+        biased = value * by_row(1 + self.linear * gain, value) + by_row(self.sigma * offset, value)
+        return reading.replace(value=torch.where(reading.valid, biased, value))
 
 
 class Quantize(Noise):

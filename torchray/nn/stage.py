@@ -24,6 +24,9 @@ class Stage(Configured):
     # A fault of the real sensor, which `on_robot` leaves out.
     simulated: ClassVar[bool] = False
 
+    # What it reads from a reading's `pixels`, which the sensor then gives whatever its outputs.
+    needs: ClassVar[tuple[str, ...]] = ()
+
     # What a pipeline may assume in order to save work. A stage that says none of these is still right.
     # It keeps no state, and treats each environment alone.
     stateless: ClassVar[bool] = False

@@ -18,7 +18,9 @@ from torchray.nn.stage import plain_attributes
 from torchray.scene.scene import Scene, require_scene
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
+from torchray.sensors.orthographic import Orthographic
 from torchray.sensors.randomization import Randomization
+from torchray.sensors.rangers import hc_sr04, vl53l8cx
 from torchray.sensors.sensor import Sensor
 from torchray.settings import Configured, arguments, is_ours, plain
 
@@ -32,6 +34,10 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     },
     **{f"Mount.{name}": getattr(Mount, name) for name in ("from_site", "from_camera")},
     "Pinhole": Pinhole,
+    "Orthographic": Orthographic,
+    "Orthographic.from_camera": Orthographic.from_camera,
+    "hc_sr04": hc_sr04,
+    "vl53l8cx": vl53l8cx,
     "Randomization": Randomization,
     "d435": nn.d435,
     "float": lambda value: float(value),
@@ -86,7 +92,7 @@ def _written(value: Any, what: str) -> Any:
         return _object(type(value), value.settings | ({"keys": value.renames()} if value.renames() else {}))
     if isinstance(value, Configured):
         return _object(type(value), value.settings)
-    if isinstance(value, Pinhole | Randomization):
+    if isinstance(value, Pinhole | Orthographic | Randomization):
         return _object(type(value), dataclasses.asdict(value))
     if isinstance(value, patterns.Beams):
         return {"type": value.recipe[0], **value.recipe[1]} if value.recipe else _object(patterns.Beams, value.settings)
@@ -161,9 +167,9 @@ def _build(value: Any, scene: Scene, envs: int | None) -> Any:
         return settings
     make = _MAKERS.get(value["type"]) or _module_class(value["type"])
     try:
-        if is_sensor := isinstance(make, type) and issubclass(make, Sensor):
+        if is_sensor := make in (hc_sr04, vl53l8cx) or (isinstance(make, type) and issubclass(make, Sensor)):
             settings |= {"num_envs": envs} if settings.get("num_envs") is not None and envs is not None else {}
-        if is_sensor or value["type"] == "Pinhole.from_camera":
+        if is_sensor or value["type"] in ("Pinhole.from_camera", "Orthographic.from_camera"):
             settings["scene"] = _seen(scene, settings.get("scene") or {})
         args, kwargs = arguments(make, settings)
         return make(*args, **kwargs)

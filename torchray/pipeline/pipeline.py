@@ -53,7 +53,8 @@ class Lane(Module):
         stages = self._cast_only_the_crop(stages)
         every = [stage for _, own in leaves(stages) for stage in own]
         posed = any(isinstance(stage, Stage) and not is_ours(type(stage)) for stage in every)
-        self.sensor.prepare(spoilt=not all(map(is_passive, every)), posed=posed)
+        needs = [name for stage in every if isinstance(stage, Stage) for name in stage.needs]
+        self.sensor.prepare(spoilt=not all(map(is_passive, every)), posed=posed, needs=needs)
         ops.check_call(envs, math.prod(self.sensor.shape))
         self.flow = Flow(stages, self.sensor.blank(), envs, flat=sensor.flat, holds=sensor.num_envs is not None)
 

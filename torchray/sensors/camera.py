@@ -11,10 +11,11 @@ from torchray import checks, rotations
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.ops import rays as in_torch
-from torchray.reading import IMAGE
+from torchray.reading import IMAGE, Optics
 from torchray.scene import Scene
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
+from torchray.sensors.orthographic import Orthographic
 from torchray.sensors.rig import Placement
 from torchray.sensors.sensor import Aim, Sensor, SensorOptions
 
@@ -32,7 +33,7 @@ class DepthCamera(Sensor):
         self,
         scene: Scene,
         mount: Mount,
-        lens: Pinhole,
+        lens: Pinhole | Orthographic,
         *,
         max_distance: float,
         outputs: Iterable[str] = ("depth",),
@@ -42,39 +43,50 @@ class DepthCamera(Sensor):
         **options: Unpack[SensorOptions],
     ) -> None:
         super().__init__(scene, [mount], max_distance, outputs, ("depth", "range"), **options)
-        if not isinstance(lens, Pinhole):
-            raise TorchrayError(f"lens must be a Pinhole, such as Pinhole.from_fov(...); got {type(lens).__name__}")
-        self.lens, self.nominal_axis = lens, bool(nominal_axis)
+        if not isinstance(lens, Pinhole | Orthographic):
+            raise TorchrayError(
+                f"lens must be a Pinhole, such as Pinhole.from_fov(...), or an Orthographic; got {type(lens).__name__}"
+            )
+        self.lens: Any = lens
+        self.nominal_axis, parallel = bool(nominal_axis), isinstance(lens, Orthographic)
         self.limit = checks.choice("limit", limit, ("range", "depth"))
         self._set_pixels(lens.pixels())
         self.has_depth = not ((self.directions[..., 0] <= 0) & self.directions.any(-1)).any()
         if ("depth" in self.outputs or limit == "depth") and not self.has_depth:
             raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
-        errors, self.distorts = self.randomize, bool(lens.radial_tangential or lens.fisheye)
+        errors, self.distorts = self.randomize, not parallel and bool(self.lens.radial_tangential or self.lens.fisheye)
         self.varies = bool(errors.focal_length or errors.principal_point)
+        if parallel and (self.varies or nominal_axis):
+            raise TorchrayError(
+                "an orthographic lens has no focal_length, principal_point or nominal_axis; leave them out"
+            )
         if self.varies and self.num_envs is not None:
             bounds = errors.focal_length, errors.principal_point, errors.principal_point
             self.lens_bounds = self.own(torch.tensor(bounds, dtype=torch.float32))
             self.lens_errors = self.hold("lens_errors", (self.num_envs, 1, 3))
         self.casts_points = frame == "world" or not (self.varies and self.distorts)
-        self.origins = self.own(torch.zeros(1, 1, 3, dtype=torch.float32))
         self.plain_lens = self.own(torch.tensor([[[1, 0, 0, 1, 0, 0]]], dtype=torch.float32))
         measures = (
             *(name for name in self.outputs if name in ("depth", "range")),
             "depth" if self.has_depth else "range",
         )
-        self._finish(measures[0], IMAGE, (1, lens.height, lens.width), frame)
+        optics = None if parallel or self.lens.fisheye else Optics(self.lens.fx, 0.0)
+        self._finish(measures[0], IMAGE, (1, lens.height, lens.width), frame, optics=optics, parallel=parallel)
 
     def _set_pixels(self, pixels: Tensor) -> None:
         self.pixels = self.own(pixels.reshape(1, -1, 2).float())
         self.directions = self.own(self.lens.unproject(pixels).reshape(1, -1, 3).float())
         self.cosines = self.own(self.directions[..., 0])
+        starts = -self.pixels if isinstance(self.lens, Orthographic) else self.pixels.new_zeros(1, 1, 2)
+        self.origins = self.own(torch.nn.functional.pad(starts, (1, 0)))
 
     def narrow(self, window: Callable[[Tensor], Tensor]) -> None:
         """Cast only the pixels that `window` keeps of an image. For a pipeline's source, before it is prepared."""
         pixels = window(self.lens.pixels().movedim(-1, 0)).movedim(0, -1)
         self._set_pixels(pixels)
-        self.description = self.description.replace(shape=(1, *pixels.shape[:2]))
+        optics = self.description.optics
+        optics = optics and Optics(optics.focal_length, round(float(pixels[0, 0, 0]) + self.lens.cx - 0.5))
+        self.description = self.description.replace(shape=(1, *pixels.shape[:2]), optics=optics)
 
     def spec(self) -> dict[str, Any]:
         return super().spec() | {"lens": asdict(self.lens), "limit": self.limit}

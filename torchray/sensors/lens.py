@@ -34,7 +34,7 @@ def _sides(width: Any, height: Any) -> tuple[int, int]:
 def _distortion_of(camera: Camera, name: str) -> dict[str, Sequence[float]]:
     """As `Pinhole`'s arguments. MuJoCo's coefficients are OpenCV's, padded with zeros."""
     if camera.projection == "orthographic":
-        raise UnsupportedError(f"camera {name!r} is orthographic; cast its parallel rays with RayCast")
+        raise UnsupportedError(f"camera {name!r} is orthographic; use Orthographic.from_camera")
     models = {"perspective": ("radial_tangential", 8), "fisheye": ("fisheye", 4)}
     if camera.projection not in models:
         raise UnsupportedError(f"camera {name!r} has the projection {camera.projection!r}, for which there is no lens")

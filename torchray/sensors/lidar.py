@@ -14,6 +14,7 @@ from torchray.errors import TorchrayError
 from torchray.ops import rays as in_torch
 from torchray.patterns import Beams
 from torchray.scene import Scene
+from torchray.sensors.divergence import RETURNS, checked_divergence, cones
 from torchray.sensors.mount import Mount
 from torchray.sensors.rig import Placement
 from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
@@ -28,7 +29,11 @@ class Lidar(Sensor):
     behind; a pair (bands, slices) also divides the pattern's elevations, from the top.
 
     With `sweep` above 0, the beams fire over that fraction of the time since the last frame, ending now, each from
-    the sensor's pose at its own moment.
+    the sensor's pose at its own moment. "time" is that moment, from 0 at the last frame to 1 at this one, and "ring"
+    each beam's row.
+
+    With `divergence_deg`, a beam is a cone of that full angle, or of a pair (across, up). Of its `rays_per_beam`, it
+    `returns` the "first", the "last" or the "strongest" hit, placed on its centre.
     """
 
     def __init__(
@@ -42,9 +47,12 @@ class Lidar(Sensor):
         frame: str = "sensor",
         sectors: int | tuple[int, int] | None = None,
         sweep: float = 0.0,
+        divergence_deg: float | tuple[float, float] = 0.0,
+        rays_per_beam: int = 7,
+        returns: str = "first",
         **options: Unpack[SensorOptions],
     ) -> None:
-        super().__init__(scene, [mount], max_distance, outputs, ("range", "sectors"), **options)
+        super().__init__(scene, [mount], max_distance, outputs, ("range", "sectors", "ring", "time"), **options)
         if not isinstance(beams, Beams):
             raise TorchrayError(
                 f"beams must come from torchray.patterns, such as patterns.vlp16(); got {type(beams).__name__}"
@@ -55,6 +63,7 @@ class Lidar(Sensor):
         self.directions = self.own(torch.from_numpy(beams.directions).float().flatten(1, 2))
         origins = np.zeros((1, 1, 3)) if beams.origins is None else beams.origins
         self.origins = self.own(torch.from_numpy(origins).float().reshape(1, -1, 3))
+        self._diverge(beams, checked_divergence(divergence_deg), rays_per_beam, returns)
         if (sectors is not None) != ("sectors" in self.outputs):
             raise TorchrayError("give both sectors=, their number, and 'sectors' among the outputs, or neither")
         counts: tuple[int, ...] = ()
@@ -70,28 +79,57 @@ class Lidar(Sensor):
             self.sweep_start, self.sweep_end = (
                 self.hold(name, (self.num_envs, 1, 7)) for name in ("sweep_start", "sweep_end")
             )
-            moments, firing = np.unique(beams.firing, return_inverse=True)
-            self.firing = self.own(torch.from_numpy(firing.ravel()))
-            self.moments = self.own(
-                torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()[:, None]
-            )
-        self.casts_points = frame == "world" or not self.sweep
+        moments, firing = np.unique(beams.firing.ravel(), return_inverse=True)
+        times = torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()
+        if self.sweep:
+            self.firing = self.own(torch.from_numpy(np.tile(firing, self.rays_per_beam)))
+            self.moments = self.own(times[:, None])
+        if "time" in self.outputs:
+            self.time = self.own(times[firing][None])
+        if "ring" in self.outputs:
+            self.ring = self.own(torch.from_numpy(np.indices(beams.shape[1:], np.int32)[0].reshape(1, -1)))
+        self.casts_points = (frame == "world" or not self.sweep) and self.rays_per_beam == 1
         self._finish("range", ("ring", "column"), beams.shape[1:], frame, sectors=counts)
+
+    def _diverge(self, beams: Beams, angles: tuple[float, float], count: int, returns: str) -> None:
+        self.divergence_deg, self.returns = angles, checks.choice("returns", returns, RETURNS)
+        if not any(angles):
+            if (count, returns) != (7, "first"):
+                raise TorchrayError("a beam with no width has one ray and one return; give divergence_deg too")
+            return
+        self.rays_per_beam = checks.whole("rays_per_beam", count, least=3)
+        limits.check("the pattern, with its rays per beam,", math.prod(beams.shape) * self.rays_per_beam, "rays")
+        self.cone_directions = self.own(
+            torch.from_numpy(cones(beams, angles, self.rays_per_beam)).float().flatten(1, 3)
+        )
+        self.cone_origins = self.own(self.origins.repeat(1, 1 if beams.origins is None else self.rays_per_beam, 1))
 
     def spec(self) -> dict[str, Any]:
         pattern = {"shape": (self.scans, *self.shape), "fingerprint": fingerprint(self.directions + self.origins)}
-        return super().spec() | {"pattern": pattern}
+        wide = {"divergence_deg": self.divergence_deg, "returns": self.returns} if self.rays_per_beam > 1 else {}
+        return super().spec() | {"pattern": pattern} | wide
 
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
-        tables = [self.directions, *([self.sector_of] if self.description.sectors else [])]
+        wide = self.rays_per_beam > 1
+        tables = [
+            self.cone_directions if wide else self.directions,
+            *([self.sector_of] if self.description.sectors else []),
+        ]
         if self.scans > 1 and tick is not None:
             first = tick.ledger.update(self.first_scan, tick.reset, tick.whole(0, self.scans - 1))
             directions, *sector = (table.index_select(0, (first + tick.frame) % self.scans) for table in tables)
         else:
             directions, *sector = (table[:1] for table in tables)
         rays = self._rays(placed, tick, directions, columns=self.shape[-1])
-        swept = self._swept(rays, tick) if self.sweep and tick is not None else rays
-        return Aim(swept, directions, {"sector": sector[0]} if sector else {})
+        rays = rays._replace(origins=self.cone_origins) if wide else rays
+        rays = self._swept(rays, tick) if self.sweep and tick is not None else rays
+        pixels = {name: getattr(self, name) for name in ("ring", "time") if name in self.outputs}
+        pixels |= {"sector": sector[0]} if sector else {}
+        if not wide:
+            return Aim(rays, directions, pixels)
+        beams = self.directions.shape[1]
+        centres = rays._replace(origins=rays.origins[:, :beams], directions=rays.directions[:, :beams])
+        return Aim(centres, directions[:, :beams], pixels, rays)
 
     def _swept(self, rays: Rays, tick: Tick) -> Rays:
         """In the world, each from the pose at its own moment."""

@@ -22,6 +22,7 @@ from torchray.reading import IDS, IMAGE, POSE, SERIAL, VECTORS, Description, Rea
 from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.scene.appearance import DEFAULTS
+from torchray.sensors.divergence import choose
 from torchray.sensors.enclosure import warn_if_enclosed
 from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, renamed
 from torchray.sensors.mount import Mount
@@ -56,6 +57,7 @@ class Aim(NamedTuple):
     rays: Rays  # what is cast
     nominal: Tensor  # the directions in the sensor's frame, as it believes them
     pixels: Mapping[str, Tensor] = {}  # further ones for the reading, [envs or 1, rays]
+    cones: Rays | None = None  # cast in place of `rays` if beams have a width: those, and then the rays around them
 
 
 class Followers:
@@ -92,6 +94,7 @@ class Sensor(KeyedModule):
     description: Description
     origins: Tensor  # of its rays, in its own frame
     headroom = 0.0
+    rays_per_beam, returns = 1, "first"
     # Whether the op can write its points, as `Reading` would work them out.
     casts_points = True
 
@@ -154,6 +157,10 @@ class Sensor(KeyedModule):
         return self.description.shape
 
     @property
+    def num_rays(self) -> int:
+        return math.prod(self.shape) * self.rays_per_beam
+
+    @property
     def capabilities(self) -> Capabilities:
         return self.world.capabilities
 
@@ -177,7 +184,7 @@ class Sensor(KeyedModule):
 
         `needs` names what they read from a reading's `pixels`, beyond the outputs.
         """
-        envs, rays, self._spoilt, self._posed = self.num_envs, math.prod(self.shape), spoilt, posed
+        envs, rays, self._spoilt, self._posed = self.num_envs, self.num_rays, spoilt, posed
         self._points_in_op = "point" in self.outputs and self.casts_points and not (spoilt or self.blind_distance)
         extra = (*IDS, "normal", *["point"] * self._points_in_op)
         self._shown = tuple(dict.fromkeys([*self.outputs, *needs]))
@@ -200,7 +207,7 @@ class Sensor(KeyedModule):
     def _prepare_surfaces(self) -> list[str]:
         """Returns what must be traced to know the label and the brightness of a hit."""
         scene = self.world.scene
-        self._shades = "intensity" in self._shown or "signal" in self._shown
+        self._shades = "intensity" in self._shown or "signal" in self._shown or self.returns == "strongest"
         self.labels = self.own(scene.labels) if "label" in self._shown else None
         self.reflectivity = self.own(scene.reflectivity) if self._shades and scene.appearance.reflectivity else None
         traced = ["normal"] * self._shades + ["geom_id"] * (self.labels is not None or self.reflectivity is not None)
@@ -272,7 +279,7 @@ class Sensor(KeyedModule):
         own = None if self.num_envs is None else tick
         placed = self.rig.place(poses, envs, own, self.last_pose)
         aim = self.aim(placed, own)
-        rays = aim.rays
+        rays = aim.rays if aim.cones is None else aim.cones
         if len(self._traced) > 2:
             frame = self._frame_of_points(placed) if self._points_in_op else None
             rays = rays._replace(planar=self._planar, point_frame=frame)
@@ -284,7 +291,7 @@ class Sensor(KeyedModule):
 
     def blank(self) -> Reading:
         """A frame of one environment, of the shapes that `read` gives."""
-        rays, rig = math.prod(self.shape), self.rig
+        rays, rig = self.num_rays, self.rig
         kinds = {name: ops.result_kind(name, 1, rays, self._planar) for name in self._traced}
         hits = {name: torch.ones(shape, dtype=dtype, device=self.device) for name, (shape, dtype) in kinds.items()}
         nominal = rig.nominal()[:1].detach().to(self.device)
@@ -292,14 +299,21 @@ class Sensor(KeyedModule):
         return self._reading(hits, placed, self.aim(placed, None), None)
 
     def _reading(self, hits: Tensors, placed: Placement, aim: Aim, tick: Tick | None) -> Reading:
-        value, valid, rays = hits.pop("distance"), hits.pop("hit"), aim.rays
+        value, valid, rays = hits.pop("distance"), hits.pop("hit"), aim.rays if aim.cones is None else aim.cones
         envs, pixels = value.shape[0], {name: x.mT if self._planar and x.dim() == 3 else x for name, x in hits.items()}
         if self.blind_distance:
             along = self._along(value, rays) * (in_torch.cosines(rays) if rays.depth_limits else 1)
             valid = valid & (along >= self.blind_distance)
             value = torch.where(valid, value, self.fill)
         pixels |= self._surfaces(value, valid, pixels, rays)
+        chosen = None if aim.cones is None else choose(self.returns, self.rays_per_beam, value, valid, pixels)
         pixels = {name: x for name, x in pixels.items() if name in self._shown}
+        if chosen is not None:
+            value, valid = value.gather(1, chosen), valid.gather(1, chosen)
+            pixels = {
+                name: x.gather(1, chosen[..., None].expand(-1, -1, 3) if x.dim() == 3 else chosen)
+                for name, x in pixels.items()
+            }
         if "normal" in pixels and self.description.frame != "world":
             turn = rotations.conjugate(self._rotation(placed))
             turn = rotations.multiply(placed.nominal[..., 3:], turn) if self.description.frame == "body" else turn

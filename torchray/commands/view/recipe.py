@@ -122,12 +122,13 @@ def _lens(options: Namespace, scene: torchray.Scene) -> Call:
     elif options.size is None and all(camera.sensor_size):
         # Any other shape would crop the sensor.
         sides["height"] = max(round(width * camera.sensor_size[1] / camera.sensor_size[0]), 1)
-    return Call("torchray.Pinhole.from_camera", Name("scene"), options.camera, **sides)
+    kind = "Orthographic" if camera.projection == "orthographic" else "Pinhole"
+    return Call(f"torchray.{kind}.from_camera", Name("scene"), options.camera, **sides)
 
 
-def _sees_behind(lens: torchray.Pinhole) -> bool:
+def _sees_behind(lens: torchray.Pinhole | torchray.Orthographic) -> bool:
     """Such a lens has range, but no depth."""
-    if lens.fisheye is None:
+    if isinstance(lens, torchray.Orthographic) or lens.fisheye is None:
         return False
     directions = lens.directions()
     return bool(((directions[..., 0] <= 0) & directions.any(-1)).any())
