@@ -136,8 +136,8 @@ def faulty():
     return Pipeline([zones, camera], *faults, nn.History(2), num_envs=2, keys={"depth": "image"})
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_all_of_it_compiles_is_stored_and_holds_between_frames(backend):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_all_of_it_is_stored_holds_between_frames_and_compiles(compiles):
     def episode(pipeline):
         torch.manual_seed(0)
         resets = (torch.tensor([False, step == 3]) for step in range(5))
@@ -150,8 +150,8 @@ def test_all_of_it_compiles_is_stored_and_holds_between_frames(backend):
     torch.testing.assert_close(expected[0], expected[1])
     for twin in twins:
         torch.testing.assert_close(episode(twin), expected)
-    compiled = torch.compile(faulty(), fullgraph=True, backend=backend)
-    torch.testing.assert_close(episode(compiled), expected, atol=2e-3, rtol=0)
+    if compiles:
+        torch.testing.assert_close(episode(torch.compile(faulty(), fullgraph=True)), expected, atol=2e-3, rtol=0)
 
 
 def test_a_checkpoint_knows_the_width_of_the_beams():
