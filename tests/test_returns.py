@@ -127,6 +127,17 @@ def test_a_time_of_flight_sensor_s_zones_span_its_field():
     assert (ranges[:, 4:] == 4).all()
 
 
+def test_rings_and_labels_follow_their_points_into_a_cloud_with_parallel_rays():
+    scene = EDGE.with_labels({0: 3, 1: 4}).with_reflectivity({1: 0.01})
+    zones = torchray.vl53l8cx(scene, HERE, max_distance=9, outputs=["range", "label", "ring"])
+    lens = torchray.Orthographic(width=2, height=1, horizontal=2)
+    camera = DepthCamera(scene, HERE, lens, max_distance=9, outputs=["depth", "label"])
+    out = run(Pipeline([zones, camera], nn.WeakReturns(5), nn.Points(), num_envs=1))[0]
+    assert out["ring"].tolist() == [ring if column < 4 else -1 for ring in range(8) for column in range(8)] + [-1, -1]
+    assert torch.equal(out["label"], torch.where(out["valid"], 3, -1).int())
+    assert out["point"][-2].tolist() == pytest.approx([2, 0.5, 0])
+
+
 def faulty():
     scene, base = EDGE.with_labels({0: 3}).with_reflectivity({1: 0.05}), Mount("base")
     options = {"num_envs": 2, "period": 2, "max_distance": 9}
