@@ -3,14 +3,15 @@
 from torchray.clock import State, Tick
 from torchray.nn.elevation import ElevationMap
 from torchray.nn.flow import Branch
-from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches
+from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches, WeakReturns
 from torchray.nn.image import Crop, GaussianBlur, Resize
 from torchray.nn.join import Join, PerSensor
-from torchray.nn.noise import Quantize, RangeNoise, StereoNoise
+from torchray.nn.noise import DriftingBias, Quantize, RangeNoise, StereoNoise
 from torchray.nn.points import CropBox, Points
 from torchray.nn.presets import d435
 from torchray.nn.sampling import SamplePoints, Voxels
 from torchray.nn.stage import Stage
+from torchray.nn.stereo import LateralJitter, StereoShadows
 from torchray.nn.timing import Freeze, History, Latency
 from torchray.nn.values import Flatten, Normalize
 from torchray.reading import Description, Reading
@@ -21,6 +22,7 @@ __all__ = [
     "Crop",
     "CropBox",
     "Description",
+    "DriftingBias",
     "Dropout",
     "EdgeHoles",
     "ElevationMap",
@@ -30,6 +32,7 @@ __all__ = [
     "History",
     "Join",
     "Latency",
+    "LateralJitter",
     "Normalize",
     "Patches",
     "PerSensor",
@@ -42,7 +45,9 @@ __all__ = [
     "Stage",
     "State",
     "StereoNoise",
+    "StereoShadows",
     "Tick",
     "Voxels",
+    "WeakReturns",
     "d435",
 ]

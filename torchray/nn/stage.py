@@ -26,6 +26,9 @@ class Stage(Configured):
     # A body whose pose it needs, from `tick.pose`. It and the later stages then take a frame at every control step.
     follows: str | int | None = None
 
+    # What it reads from a reading's `pixels`, which the sensor then gives whatever its outputs.
+    needs: ClassVar[tuple[str, ...]] = ()
+
     # What a pipeline may assume in order to save work. A stage that says none of these is still right.
     # It keeps no state, and treats each environment alone.
     stateless: ClassVar[bool] = False

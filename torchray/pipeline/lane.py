@@ -1,8 +1,8 @@
 """One sensor of a pipeline, as far as its outputs or a joining stage."""
 
-import math
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,14 +61,15 @@ class Lane(Module):
             if self.captured:
                 self.bodies.hold("last", (envs, len(self.captured), 7))
         posed = self.joined or any(isinstance(stage, Stage) and not is_ours(type(stage)) for stage in every)
-        options = {"spoilt": not all(map(is_passive, every)), "posed": posed, "joined": self.joined}
+        options: dict[str, Any] = {"spoilt": not all(map(is_passive, every)), "posed": posed, "joined": self.joined}
+        options["needs"] = [name for stage in every if isinstance(stage, Stage) for name in stage.needs]
         # Rays that never change, and that only our stages move, are moved once and for all, and no ring stores them.
         fixed = sensor.has_fixed_rays and all(is_ours(type(stage)) for own in leading.values() for stage in own)
         self.sensor.prepare(**options, lined=self.joined)
         self.rays = {path: self._rays_after(own) if fixed else {} for path, own in leading.items()}
         if self.joined and fixed:
             self.sensor.prepare(**options)
-        ops.check_call(envs, math.prod(self.sensor.shape))
+        ops.check_call(envs, self.sensor.num_rays)
         self.flow = Flow(stages, self.blank(), envs, flat=sensor.flat, holds=sensor.num_envs is not None)
 
     def _cast_only_the_crop(self, stages: Sequence[Module]) -> Sequence[Module]:
