@@ -16,7 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 import torchray
 from torchray.ops import OUTPUTS
+from torchray_kernels.clouds import Grid
+from torchray_kernels.elevation import Frame, Rules
 from torchray_kernels.query import GeomRefit, Hits, Poses, Rays, SurfaceRefit
+from torchray_kernels.triton import clouds, elevation
 from torchray_kernels.triton.launch import refit_geoms, refit_surface, trace
 from torchray_kernels.triton.plan import DEFAULT, using
 
@@ -88,6 +91,20 @@ def launches():
     }
 
 
+def cloud_launches():
+    points, valid, found = torch.zeros(2, 3, 4096).mT, torch.ones(2, 4096, dtype=torch.bool), []
+    words, numbers = torch.zeros(2, 4096, dtype=torch.int32), torch.zeros(2, 2048, dtype=torch.int64)
+    grid, rules = Grid((0.0,) * 3, (20.0,) * 3, (32, 32, 40), 0), Rules(*[0.1] * 6)
+    frame = Frame(points, valid, words, torch.zeros(2, 2, 4), torch.zeros(2, 13), numbers[:, :2], numbers[:, :128])
+    clouds.thin(points, valid, words[:, 0], 200.0, 8, found.append)
+    clouds.farthest(points, numbers, 512, found.append)
+    clouds.occupy(points, valid, grid, None, None, found.append)
+    clouds.occupy(points, valid, grid, words[:, :2], words[0], found.append)
+    elevation.fuse(torch.zeros(2, 2, 3, 64, 64), numbers[:, 0], frame, rules, found.append)
+    names = "thin", "farthest", "voxels", "voxels, dropout", "map tops", "map sums", "map rays", "map cells"
+    return dict(zip(names, found, strict=True))
+
+
 def resources(launch):
     compiled = launch.kernel.warmup(*launch.arguments, grid=(launch.programs,), **launch.options)
     with tempfile.TemporaryDirectory() as folder:
@@ -107,6 +124,6 @@ if __name__ == "__main__":
     args, found = parser.parse_args(), {}
     for capability in args.capabilities:
         triton.runtime.driver.set_active(CompileOnlyDriver(capability))
-        by_name = launches()
+        by_name = launches() | cloud_launches()
         found |= {f"sm_{capability} {name}": resources(by_name[name]) for name in args.only or by_name}
     print(json.dumps(found, indent=1))

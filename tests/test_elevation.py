@@ -271,7 +271,8 @@ def test_late_frames_land_where_they_were_taken_and_count_once_however_often_the
         twice(state.copy())
         own, again = once(state.copy()), twice(state.copy())
         assert all(torch.equal(own[key], again[key]) for key in once.out_keys)
-        assert ((own["height"] - scan(state)["height"]).abs() < 0.01).float().mean() > 0.9
+        assert own["valid"].sum() > 150
+        assert ((own["height"] - scan(state)["height"]).abs() < 0.01)[own["valid"]].float().mean() > 0.97
 
 
 def test_a_cloud_in_the_bodys_frame_can_leave_the_robot_out():

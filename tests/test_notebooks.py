@@ -9,7 +9,7 @@ import pytest
 FOLDER = Path(__file__).parent.parent / "notebooks"
 
 
-@pytest.mark.parametrize("name", ["policy", "stages", "compiling", "calibration"])
+@pytest.mark.parametrize("name", ["policy", "stages", "observations", "compiling", "calibration"])
 def test_a_notebook_was_run_in_order_and_shows_pictures_but_no_errors_or_paths(name):
     path = FOLDER / f"{name}.ipynb"
     cells = json.loads(path.read_bytes())["cells"]

@@ -134,6 +134,32 @@ def test_ranges_are_plotted_as_an_image_or_at_their_angles(pyplot):
     close(axes.collections[0].get_offsets(), [(around, up) for up in (5, -5) for around in (45, 0, -45)])
     close(axes.collections[0].get_array(), ranges.flatten())
     assert axes.xaxis_inverted()
+    assert {"-45°", "0°", "15°"} < {tick.get_text() for tick in axes.get_xticklabels()}
+
+
+def test_labels_keep_their_colours_and_are_named(pyplot):
+    points, labels = torch.tensor([[0.0, 0, 0], [1, 0, 1], [2, 0, 2], [3, 0, 3]]), torch.tensor([7, 2, 7, -1])
+    figure = viz.plot_points(points, valid=labels >= 0, labels=labels, names={7: "mug"})
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["2", "mug"]
+    dots, alone = figure.axes[0].collections[0], viz.plot_points(points[:1], labels=labels[:1]).axes[0].collections[0]
+    keys = [line.get_color() for line in figure.axes[0].lines]
+    close(dots.to_rgba(dots.get_array()), [keys[1], keys[0], keys[1]])
+    close(alone.to_rgba(alone.get_array()), keys[1:])
+
+
+def test_grids_and_maps_are_plotted_where_they_are(pyplot):
+    grid = torch.zeros(4, 3, 2, dtype=torch.bool)
+    grid[(0, 3), 2, 0] = True
+    image = viz.plot_voxels(grid, (0, 0, -1), (1, 3, 1)).axes[0].images[0]
+    assert image.get_array().filled(9).tolist() == [[9, 9], [9, 9], [0.75, 9]]
+    assert (image.origin, list(image.get_extent())) == ("lower", [0, 1, 0, 3])
+    viz.plot_voxels(grid & False, (0, 0, -1), (1, 3, 1)).canvas.draw()
+    scan = patterns.grid(size=(2, 1), resolution=1).flip(0)
+    figure = viz.plot_elevation(scan[:, 0], scan, valid=scan[:, 1] > 0, variance=torch.full((6,), 4e-4))
+    close(figure.axes[0].collections[0].get_array().filled(9).ravel(), [9, 9, 9, -1, 0, 1])
+    close(figure.axes[1].collections[0].get_array().compressed(), 2)
+    rings = patterns.rings([1], points=5)
+    close(viz.plot_elevation(torch.ones(6), rings).axes[0].collections[0].get_offsets(), rings)
 
 
 def test_heights_and_points_are_plotted_where_they_are(pyplot):
@@ -159,6 +185,8 @@ def test_heights_and_points_are_plotted_where_they_are(pyplot):
         (lambda: viz.plot_range(torch.zeros(16, 9), beams=patterns.vlp16()), "16 rings by 9 columns"),
         (lambda: viz.plot_heights(torch.zeros(5), GRID), "points must have the shape"),
         (lambda: viz.plot_points(torch.zeros(5, 2)), "points must have the shape"),
+        (lambda: viz.plot_points(torch.zeros(5, 3), labels=torch.ones(4)), "labels must have the shape"),
+        (lambda: viz.plot_voxels(torch.zeros(2, 4, 4, 4), (0, 0, 0), (1, 1, 1)), "pick one environment"),
         (lambda: viz.save_ply("unwritten.ply", torch.zeros(5, 3), valid=torch.ones(4)), "valid must have the shape"),
     ],
 )

@@ -28,8 +28,11 @@ def measurements(name: str, values: Any, valid: Any, shapes: dict[int, str]) -> 
     return np.where(mask & np.isfinite(array), array, np.nan)
 
 
-def cloud(points: Any, valid: Any) -> Array:
-    """The valid and finite points [n, 3], from a LiDAR's or scan's [..., 3] or a camera's [..., 3, H, W]."""
+def cloud(points: Any, valid: Any, labels: Any = None) -> Array:
+    """The valid and finite points [n, 3], from a LiDAR's or scan's [..., 3] or a camera's [..., 3, H, W].
+
+    Their labels, if given, are a fourth column.
+    """
     array, mask = numbers("points", points), None if valid is None else numbers("valid", valid) != 0
     # A camera's mask has an axis of channels, so it tells an image three pixels wide from a list of points.
     is_image = array.shape[-1:] != (3,) if mask is None else mask.ndim == array.ndim
@@ -40,5 +43,12 @@ def cloud(points: Any, valid: Any) -> Array:
     kept = np.isfinite(array).all(-1)
     if mask is not None and mask.shape != kept.shape:
         raise TorchrayError(f"valid must have the shape {list(kept.shape)}, to fit the points; got {list(mask.shape)}")
+    if labels is not None:
+        marks = numbers("labels", labels)
+        if marks.shape != kept.shape:
+            raise TorchrayError(
+                f"labels must have the shape {list(kept.shape)}, as a mask has; got {list(marks.shape)}"
+            )
+        array = np.concatenate([array, marks[..., None]], -1)
     chosen: Array = array[kept if mask is None else kept & mask]
     return chosen

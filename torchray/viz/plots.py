@@ -1,6 +1,6 @@
 """Matplotlib figures of readings. Each function takes tensors on any device, or arrays, and returns its figure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torchray.viz.arrays import cloud, measurements
 
 MAX_IMAGES = 64
 MAX_POINTS = 100_000
+MAX_LABELS = 16  # in a legend
 WIDTH = 9.0
 
 
@@ -60,7 +61,12 @@ def plot_range(ranges: Any, *, valid: Any = None, beams: Beams | None = None) ->
             )
         azimuth = np.degrees(np.arctan2(np.sin(beams.azimuth), np.cos(beams.azimuth)))
         shown = _dots(axes, azimuth.ravel(), np.degrees(beams.elevation).ravel(), image.ravel(), 9)
-        axes.set(xlabel="azimuth, degrees to the left", ylabel="elevation, degrees")
+        axes.set(xlabel="azimuth, to the left", ylabel="elevation")
+        for axis, most in ((axes.xaxis, 9), (axes.yaxis, 7)):
+            # Steps of 15, 30, 45 and 90 degrees, and their tenths.
+            axis.set_major_locator(optional("matplotlib.ticker").MaxNLocator(most, steps=[1, 1.5, 3, 4.5, 9, 10]))
+            axis.set_major_formatter("{x:g}°")
+        axes.margins(x=0.01)
         axes.invert_xaxis()
     figure.colorbar(shown, ax=axes, label="range, m", pad=0.02)
     return figure
@@ -88,26 +94,92 @@ def plot_heights(heights: Any, points: Any, *, valid: Any = None) -> Any:
     return figure
 
 
-def plot_points(points: Any, *, valid: Any = None) -> Any:
-    """A sensor's "point" output, or any [..., 3], from above and in perspective, coloured by z."""
-    kept = cloud(points, valid)
+def plot_points(points: Any, *, valid: Any = None, labels: Any = None, names: Mapping[int, str] | None = None) -> Any:
+    """A sensor's "point" output, or any [..., 3], from above and in perspective.
+
+    It is coloured by z, or by `labels`, a whole number for each point, which `names` gives words for.
+    """
+    kept = cloud(points, valid, labels)
     if len(kept) > MAX_POINTS:
         kept = np.random.default_rng(0).permutation(kept)[:MAX_POINTS]
-    x, y, z = kept.T
+    x, y, z, *marks = kept.T
     figure = optional("matplotlib.pyplot").figure(figsize=(WIDTH, 4), layout="constrained")
     above, perspective = figure.add_subplot(121), figure.add_subplot(122, projection="3d")
-    scale = _scale(z)
-    style = scale | {"cmap": scale["cmap"].reversed(), "s": 3, "linewidths": 0}
+    present, shade = np.unique(marks[0], return_inverse=True) if marks else ((), z)
+    style = _by_label(present) if marks else _scale(z, rising=True)
+    style |= {"s": float(np.clip(6000 / max(len(z), 1), 3, 14)), "linewidths": 0}
     order = np.argsort(z)
-    shown = above.scatter(x[order], y[order], c=z[order], **style)
-    above.set(xlabel="x, m", ylabel="y, m", facecolor=np.divide(colours.NO_RETURN, 255))
+    shown = above.scatter(x[order], y[order], c=shade[order], **style)
+    above.set(xlabel="x, m", ylabel="y, m", facecolor="white" if marks else np.divide(colours.NO_RETURN, 255))
     above.set_aspect("equal", adjustable="datalim")
-    perspective.scatter(x, y, z, c=z, depthshade=False, **style)
+    perspective.scatter(x, y, z, c=shade, depthshade=False, **style)
     perspective.set(xlabel="x", ylabel="y")
     perspective.set_aspect("equal")
     perspective.locator_params(axis="z", nbins=2)
     perspective.view_init(elev=30, azim=-150)
-    figure.colorbar(shown, ax=above, label="z, m")
+    if not marks:
+        figure.colorbar(shown, ax=above, label="z, m")
+    for place, label in enumerate(map(int, present[:MAX_LABELS])):
+        above.plot([], [], "o", color=style["cmap"](place), label=(names or {}).get(label, str(label)))
+    if len(present):
+        figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def plot_voxels(occupancy: Any, low: Sequence[float], high: Sequence[float]) -> Any:
+    """One environment's grid [z, y, x] with its corners: its highest cells from above, and all in perspective."""
+    filled = measurements("occupancy", occupancy, None, {3: "[z, y, x]"}).T > 0
+    least, most = checks.array("low", low, (3,)), checks.array("high", high, (3,))
+    size = (most - least) / filled.shape
+    levels = least[2] + size[2] * (np.arange(filled.shape[2]) + 0.5)
+    heights = np.where(filled, levels, np.nan)
+    figure = optional("matplotlib.pyplot").figure(figsize=(WIDTH, 4), layout="constrained")
+    above, perspective = figure.add_subplot(121), figure.add_subplot(122, projection="3d")
+    scale, extent = _scale(heights, rising=True), (least[0], most[0], least[1], most[1])
+    shown = above.imshow(np.fmax.reduce(heights, 2).T, origin="lower", extent=extent, interpolation="nearest", **scale)
+    above.set(xlabel="x, m", ylabel="y, m")
+    faces, shades = [], []
+    # The three faces of each cube that look towards the viewer, unless a neighbour covers them.
+    for axis, way, light in ((0, -1, 0.8), (1, -1, 0.62), (2, 1, 1.0)):
+        covered = np.roll(np.pad(filled, 1), -way, axis)[1:-1, 1:-1, 1:-1]
+        cells = np.argwhere(filled & ~covered)
+        corners = np.insert(np.array([(0, 0), (1, 0), (1, 1), (0, 1)]), axis, max(way, 0), 1)
+        faces.append(least + size * (cells[:, None] + corners))
+        fractions = (levels[cells[:, 2]] - scale["vmin"]) / (scale["vmax"] - scale["vmin"])
+        shades.append(scale["cmap"](fractions)[:, :3] * light)
+    cubes = optional("mpl_toolkits.mplot3d.art3d").Poly3DCollection
+    perspective.add_collection(
+        cubes(np.concatenate(faces), facecolors=np.concatenate(shades), linewidths=0), autolim=False
+    )
+    perspective.set(
+        xlabel="x", ylabel="y", **{f"{axis}lim": ends for axis, *ends in zip("xyz", least, most, strict=True)}
+    )
+    perspective.set_box_aspect(most - least)
+    perspective.locator_params(nbins=4)
+    perspective.view_init(elev=30, azim=-150)
+    figure.colorbar(shown, ax=above, label="highest cell, m")
+    return figure
+
+
+def plot_elevation(heights: Any, points: Any, *, valid: Any = None, variance: Any = None) -> Any:
+    """One environment's "height" [points] from an `ElevationMap`, from above, and its deviation if given."""
+    shape = {1: "[points]"}
+    panels = {"below the body, m": measurements("heights", heights, valid, shape)}
+    if variance is not None:
+        panels["deviation, cm"] = 100 * np.sqrt(measurements("variance", variance, valid, shape))
+    x, y = checks.array("points", points, (len(panels["below the body, m"]), "2 or 3")).T[:2]
+    (xs, column), (ys, row) = (np.unique(along.round(6), return_inverse=True) for along in (x, y))
+    aspect = float(np.clip((np.ptp(y) + 0.01) / (np.ptp(x) + 0.01), 0.3, 1.5))
+    figure, grid = _subplots((WIDTH / 2 * len(panels), 3.1 * aspect + 0.6), 1, len(panels))
+    for axes, (label, values) in zip(grid, panels.items(), strict=True):
+        if len(xs) * len(ys) == len(x) and min(len(xs), len(ys)) > 1:
+            image = np.full((len(ys), len(xs)), np.nan)
+            image[row, column] = values
+            shown = axes.pcolormesh(xs, ys, image, shading="nearest", **_scale(values))
+        else:
+            shown = _dots(axes, x, y, values, float(np.clip(20_000 / len(x), 2, 200)))
+        axes.set(xlabel="x, m", ylabel="y, m", aspect="equal")
+        figure.colorbar(shown, ax=axes, label=label)
     return figure
 
 
@@ -117,8 +189,17 @@ def _subplots(size: tuple[float, float], rows: int = 1, columns: int = 1) -> tup
     return figure, grid.ravel()
 
 
-def _scale(values: Array) -> dict[str, Any]:
-    ramp = optional("matplotlib.colors").LinearSegmentedColormap.from_list("torchray", colours.SCALE / 255)
+def _by_label(labels: Any) -> dict[str, Any]:
+    """A colour for each place among them. A label has the same one in every picture."""
+    palette = optional("matplotlib").colormaps["tab20"]
+    shades = [palette(int(label) % 10 * 2 + int(label) // 10 % 2) for label in labels] or ["black"]
+    return {"cmap": optional("matplotlib.colors").ListedColormap(shades), "vmin": -0.5, "vmax": len(shades) - 0.5}
+
+
+def _scale(values: Array, *, rising: bool = False) -> dict[str, Any]:
+    """Small values are bright; or, for what is seen from above, `rising` ones."""
+    stops = colours.SCALE[:: -1 if rising else 1] / 255
+    ramp = optional("matplotlib.colors").LinearSegmentedColormap.from_list("torchray", stops)
     low, high = colours.limits(values)
     return {"cmap": ramp.with_extremes(bad=np.divide(colours.NO_RETURN, 255)), "vmin": low, "vmax": high}
 
