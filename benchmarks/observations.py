@@ -36,7 +36,9 @@ def sensors_of(w: workloads.Workload) -> dict[str, list]:
             for yaw in (-40, 0, 40)
         ],
         "grid": [
-            torchray.Lidar(scene, torchray.Mount(body, pos=(0.15 * way, 0, 0.2), rpy_deg=(0, 90 * way, 0)), dome, **limits)
+            torchray.Lidar(
+                scene, torchray.Mount(body, pos=(0.15 * way, 0, 0.2), rpy_deg=(0, 90 * way, 0)), dome, **limits
+            )
             for way in (1, -1)
         ],
         "map": [
@@ -127,7 +129,9 @@ def main() -> int:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     print(timing.machine(args.device), flush=True)
-    met = [memory_is_flat(workloads.load("parkour_depth", 4, g1=args.g1), args.device, args.steps)] if args.steps else []
+    met = (
+        [memory_is_flat(workloads.load("parkour_depth", 4, g1=args.g1), args.device, args.steps)] if args.steps else []
+    )
     met += [measure(workloads.load("parkour_depth", envs, g1=args.g1), args.device, args.rounds) for envs in args.envs]
     return int(not all(met))
 

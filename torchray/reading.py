@@ -100,7 +100,7 @@ class Reading(NamedTuple):
     def pose(self) -> Pose:
         """In the world when the frame was taken, as the robot believes it: without the mount's random errors."""
         if POSE not in self.frame:
-            raise TorchrayError("this reading has no pose; only those of a simulated sensor, in a pipeline, have one")
+            raise TorchrayError("this reading has no pose; it has one in a pipeline, and with on_robot(pose=True)")
         return Pose(self.frame[POSE][..., :3], self.frame[POSE][..., 3:])
 
     def output(self, name: str) -> Tensor:

@@ -18,7 +18,7 @@ from torchray.checks import Array
 from torchray.errors import MountWarning, TorchrayError, UnsupportedError
 from torchray.module import DeviceModule
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
 # By kind of stored thing, what brings an older format up to date. `torchray.migrations` fills it.
 UPGRADES: dict[str, Callable[..., Any]] = {}
 
@@ -139,7 +139,7 @@ def rebuild(version: int, kind: type[Configured], settings: dict[str, Any], plac
     """What pickles call, so it keeps this name and this module."""
     if version > PICKLE_VERSION:
         raise UnsupportedError(f"this module was pickled in format {version}; upgrade torchray to load it")
-    args, kwargs = arguments(kind, settings)
+    args, kwargs = arguments(kind, UPGRADES["settings"](version, kind, settings))
     with torch.inference_mode(False), warnings.catch_warnings(action="ignore", category=MountWarning):
         module = kind(*args, **kwargs).to(place.device)
         module.restore(stored)

@@ -7,6 +7,7 @@ UPGRADES.update(
     spec=checkpoints.upgrade_spec,
     checkpoint=checkpoints.upgrade_checkpoint,
     scene=scenes.upgrade_file,
+    settings=pipelines.upgrade_settings,
     transform=pipelines.upgrade_transform,
 )
 checkpoints.install()

@@ -60,6 +60,7 @@ def install() -> None:
 
     def load(module: OnRobot, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         _move_stages(state_dict, prefix, f"{prefix}flow.")
+        _move(state_dict, f"{prefix}flow.", f"{prefix}flows.0.")
         usual(module, state_dict, prefix, *arguments)
 
     setattr(OnRobot, name, load)

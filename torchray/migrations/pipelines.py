@@ -14,6 +14,7 @@ from torchray.migrations.unchecked import admitted
 from torchray.nn.image import Crop
 from torchray.nn.timing import History
 from torchray.nn.values import Normalize
+from torchray.pipeline.feed import Feed
 from torchray.pipeline.on_robot import OnRobot
 from torchray.pipeline.pipeline import Pipeline
 from torchray.reading import IMAGE
@@ -45,11 +46,23 @@ def open_pipeline(pipeline: Pipeline, old: Old) -> None:
 
 
 def _become_with(module: Any, old: Old, settings: dict[str, Any], stages: Sequence[Module], miss: float) -> None:
+    kind: Any = Pipeline if isinstance(module, Pipeline) else OnRobot
+
+    def having(some: Sequence[Module]) -> dict[str, Any]:
+        return upgrade_settings(2, kind, settings | {"stages": some})
+
     try:
-        become(module, old, settings | {"stages": stages})
+        become(module, old, having(stages))
     except TorchrayError:
-        kind: Any = Pipeline if isinstance(module, Pipeline) else OnRobot
-        become(module, old, settings | {"stages": admitted(stages, miss, lambda some: kind(**settings, stages=some))})
+        become(module, old, having(admitted(stages, miss, lambda some: kind(**having(some)))))
+
+
+def upgrade_settings(version: int, kind: type, settings: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 2, an `OnRobot` had one sensor, whose settings were its own."""
+    if version > 2 or not issubclass(kind, OnRobot):
+        return settings
+    sensor = {name: value for name, value in settings.items() if name != "stages"}
+    return {"feeds": [Feed(**sensor)], "stages": [settings["stages"]]}
 
 
 def _carry_hits(source: Sensor, stored: Sensor, stages: Sequence[Module]) -> None:

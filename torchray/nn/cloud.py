@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchray.clock import State, Tick
 from torchray.errors import TorchrayError
+from torchray.module import BLOCK, empty
+from torchray.nn.placing import by_hand
 from torchray.nn.stage import Stage
 from torchray.reading import Description, Reading
 
@@ -47,8 +49,20 @@ def miss_of(part: Tensor) -> int:
     return 0 if part.is_floating_point() or part.dtype in (torch.bool, torch.uint8) else -1
 
 
-def _masked(part: Tensor, valid: Tensor) -> Tensor:
-    return torch.where(valid if part.dim() == 2 else valid[..., None], part, miss_of(part))
+def masked(part: Tensor, valid: Tensor) -> Tensor:
+    """An output [envs, n] or [envs, n, k], with misses where it is not valid."""
+    if not (by_hand(part) and part.itemsize == 4 and part.numel() >= BLOCK):
+        return torch.where(valid if part.dim() == 2 else valid[..., None], part, miss_of(part))
+    # On the CPU, torch has vector code for bits, and none for `where`.
+    planes = part.view(torch.int32).reshape(*valid.shape, -1).mT
+    result, step = empty(planes.shape, torch.int32, part.device), max(BLOCK // planes[0].numel(), 1)
+    for out, given, kept in zip(result.split(step), planes.split(step), valid.split(step), strict=True):
+        ones = kept.view(torch.uint8).int()[:, None]
+        if part.is_floating_point():
+            torch.bitwise_and(given, ones.neg_(), out=out)
+        else:
+            torch.bitwise_or(given, ones.sub_(1), out=out)
+    return (result[:, 0] if part.dim() == 2 else result.mT).view(part.dtype)
 
 
 def gathered(part: Tensor, index: Tensor) -> Tensor:
@@ -59,8 +73,8 @@ def gathered(part: Tensor, index: Tensor) -> Tensor:
 def keep(reading: Reading, kept: Tensor) -> Reading:
     """Only these points, bool [envs, n], stay valid."""
     valid = reading.valid & kept
-    others = {name: _masked(reading.frame[name], valid) for name in reading.description.outputs[1:]}
-    return reading.replace(value=_masked(reading.value, valid), valid=valid, frame={**reading.frame, **others})
+    others = {name: masked(reading.frame[name], valid) for name in reading.description.outputs[1:]}
+    return reading.replace(value=masked(reading.value, valid), valid=valid, frame={**reading.frame, **others})
 
 
 def take(reading: Reading, index: Tensor, kept: Tensor) -> Reading:

@@ -232,7 +232,9 @@ def _side(radius: float, size: float, extent: float | None) -> int:
     least = 2 * (radius + 2 * size)
     extent = max(2 * (radius + MARGIN), least) if extent is None else checks.positive("extent", extent)
     if extent < least:
-        raise TorchrayError(f"points reach {radius:.2f} m from the body, so extent must be at least {least + 0.005:.2f}")
+        raise TorchrayError(
+            f"points reach {radius:.2f} m from the body, so extent must be at least {least + 0.005:.2f}"
+        )
     if extent / size > MAX_SIDE:
         raise TorchrayError(f"a map of {extent:g} m has over {MAX_SIDE} cells of {size:g} m a side; raise size")
     return 16 * math.ceil(extent / size / 16 - 1e-9)

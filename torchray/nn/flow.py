@@ -243,6 +243,9 @@ class Flow(DeviceModule):
     def _outputs(self, reading: Reading) -> dict[str, Tensor]:
         first, *others = reading.description.outputs
         outputs = {first: reading.value, **{name: reading.frame[name] for name in others if name in reading.frame}}
+        if reading.description.sources:
+            # Until here, a cloud's coordinates lie in three planes.
+            outputs = {name: x.contiguous() for name, x in outputs.items()}
         if SERIAL in reading.frame:
             outputs["fresh"] = self._fresh(reading.frame[SERIAL], reading.tick)
         return outputs | {"valid": reading.valid}

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.functional import pad
 
 from torchray import checks, limits, rotations
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
+from torchray.module import BLOCK, empty
 from torchray.nn import cloud
 from torchray.nn.join import BODY, NORMAL_TURN, NUMBER, START, STRIDE, Join
-from torchray.nn.placing import Lines, placed
+from torchray.nn.placing import Lines, by_hand, placed
 from torchray.nn.stage import Stage
 from torchray.nn.timing import History
 from torchray.reading import POSE, Description, Reading
@@ -67,7 +69,8 @@ class Points(Join):
     def join(self, readings: Sequence[Reading], tick: Tick) -> Reading:
         envs = len(readings[0].value)
         now = None if self.follows is None else self._levelled(torch.cat(tick.pose(self.follows), -1))[:, None]
-        lines, numbers, sources, others = [], [], [], []
+        lines: list[Lines] = []
+        numbers, sources = [], []
         for reading in readings:
             pose, number = reading.frame[POSE].reshape(envs, -1, 7), reading.frame[NUMBER].reshape(envs, -1)
             frames, count = number.shape[1], pose.shape[1]
@@ -88,9 +91,11 @@ class Points(Join):
             sources.append(own[:, None].expand(value.shape[1:]).flatten())
             lines.append(Lines(value, valid, pose, stride, start))
             numbers.append(_repeated(number, count))
-            others.append(self._outputs(reading, valid, pose))
         points, valid = placed(lines)
-        frame = {name: _side_by_side(name, others, lines) for name in self._others}
+        frame = {
+            name: _normals(readings, lines, valid) if name == "normal" else _side_by_side(name, readings, valid)
+            for name in self._others
+        }
         frame[cloud.SOURCE] = torch.cat(sources).expand(envs, -1)
         frame[cloud.ORIGINS] = torch.cat([part.pose[..., :3] for part in lines], 1)
         frame[cloud.NUMBERS] = torch.cat(numbers, 1)
@@ -102,22 +107,6 @@ class Points(Join):
 
     def _levelled(self, pose: Tensor) -> Tensor:
         return torch.cat([pose[..., :3], rotations.heading(pose[..., 3:])], -1) if self.heading else pose
-
-    def _outputs(self, reading: Reading, valid: Tensor, pose: Tensor) -> dict[str, Tensor]:
-        """Those that this sensor has, as [envs, n, ...]."""
-        outputs = {}
-        for name in self._others:
-            if name in reading.description.outputs:
-                part = reading.output(name)
-                part = part.reshape(*valid.shape, *part.shape[reading.value.dim() :])
-                if name == "normal":
-                    turn = pose[..., 3:]
-                    if NORMAL_TURN in reading.frame:
-                        turn = rotations.multiply(turn, reading.frame[NORMAL_TURN].reshape(turn.shape))
-                    part = rotations.rotate(turn[:, :, None], part)
-                mask = valid if part.dim() == 3 else valid[..., None]
-                outputs[name] = torch.where(mask, part, cloud.miss_of(part)).flatten(1, 2)
-        return outputs
 
 
 def _relative(frame: Tensor, pose: Tensor) -> Tensor:
@@ -136,14 +125,30 @@ def _by_source(vectors: Any, sources: int) -> Any:
     return None if vectors is None else vectors.reshape(len(vectors), sources, -1, 3)
 
 
-def _side_by_side(name: str, outputs: Sequence[dict[str, Tensor]], lines: Sequence[Lines]) -> Tensor:
+def _normals(readings: Sequence[Reading], lines: Sequence[Lines], valid: Tensor) -> Tensor:
+    """They are placed as points are, a metre along themselves and with no translation."""
+    turned = []
+    for reading, own in zip(readings, lines, strict=True):
+        turn = own.pose[..., 3:]
+        if NORMAL_TURN in reading.frame:
+            turn = rotations.multiply(turn, reading.frame[NORMAL_TURN].reshape(turn.shape))
+        ones = own.value.new_ones(()).expand(own.value.shape)
+        normals = reading.pixels.get("normal", own.value.new_zeros(()).expand(*own.value.shape, 3))
+        turned.append(Lines(ones, own.valid, pad(turn, (3, 0)), normals.reshape(*own.value.shape, 3), None))
+    return cloud.masked(placed(turned)[0], valid)
+
+
+def _side_by_side(name: str, readings: Sequence[Reading], valid: Tensor) -> Tensor:
     """A sensor that lacks the output gives misses."""
-    like = [own[name] for own in outputs if name in own][0]  # noqa: RUF015
-    shapes = [(len(like), part.value.shape[1] * part.value.shape[2], *like.shape[2:]) for part in lines]
-    pairs = zip(outputs, shapes, strict=True)
-    return torch.cat(
-        [own[name] if name in own else like.new_full(shape, cloud.miss_of(like)) for own, shape in pairs], 1
-    )
+    parts = {}
+    for at, reading in enumerate(readings):
+        if name in reading.description.outputs:
+            part = reading.pixels[name] if name in reading.pixels else reading.output(name)
+            parts[at] = part.flatten(1, reading.value.dim() - 1)
+    like = parts[min(parts)]
+    miss = like.new_full((), cloud.miss_of(like))
+    shapes = [(len(like), reading.value.shape[1:].numel(), *like.shape[2:]) for reading in readings]
+    return cloud.masked(torch.cat([parts.get(at, miss.expand(shape)) for at, shape in enumerate(shapes)], 1), valid)
 
 
 class CropBox(Stage):
@@ -163,7 +168,19 @@ class CropBox(Stage):
         return description
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
-        inside = reading.valid
-        for axis, low, high in zip(reading.value.unbind(-1), self.low, self.high, strict=True):
-            inside = inside & (axis >= low) & (axis <= high)
+        points = reading.value.detach()
+        if by_hand(points) and points.numel() >= BLOCK:
+            inside = self._inside_by_blocks(points)
+        else:
+            inside = reading.valid
+            for axis, low, high in zip(points.unbind(-1), self.low, self.high, strict=True):
+                inside = inside & (axis >= low) & (axis <= high)
         return cloud.keep(reading, ~inside if self.invert else inside)
+
+    def _inside_by_blocks(self, points: Tensor) -> Tensor:
+        """On the CPU, torch has vector code for a comparison only if it gives floats."""
+        inside, step = empty(points.shape[:2], torch.uint8, points.device), max(BLOCK // points[0].numel(), 1)
+        for out, block in zip(inside.split(step), points.split(step), strict=True):
+            x, y, z = (a.clamp(*ends).eq_(a) for a, *ends in zip(block.unbind(-1), self.low, self.high, strict=True))
+            out.copy_(x.mul_(y).mul_(z).int())
+        return inside.view(torch.bool)

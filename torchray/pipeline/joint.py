@@ -15,7 +15,7 @@ from torchray.nn import cloud
 from torchray.nn.flow import Branch, Flow, Path, leaves, unnested
 from torchray.nn.join import BODY, Join, PerSensor
 from torchray.nn.stage import Stage
-from torchray.reading import SERIAL, Reading
+from torchray.reading import POSE, SERIAL, Reading
 
 Body = str | int
 
@@ -83,9 +83,15 @@ class Joint(DeviceModule):
         rays: Sequence[Mapping[str, Tensor]],
         bodies: Sequence[Body],
         envs: int,
+        *,
+        posed: bool = True,
     ) -> None:
-        """For each sensor, a blank reading and those of its rays that never change. `bodies` are the `captured`."""
+        """For each sensor, a blank reading and those of its rays that never change. `bodies` are the `captured`.
+
+        Unless `posed`, the sensors' poses are not in the world, and the result has none.
+        """
         super().__init__()
+        self._posed = posed
         self.to(examples[0].value.device)
         first, *rest = stages
         assert isinstance(first, Join)
@@ -115,7 +121,9 @@ class Joint(DeviceModule):
         if not isinstance(result, Reading):
             raise TorchrayError(f"{type(stage).__name__}.join must return a reading, such as readings[0].replace(...)")
         serials = [reading.frame[SERIAL] for reading in readings if SERIAL in reading.frame]
-        frame = {**result.frame, SERIAL: torch.stack(serials).sum(0)} if serials else result.frame
+        frame = {name: x for name, x in result.frame.items() if name != POSE or self._posed}
+        if serials:
+            frame[SERIAL] = torch.stack(serials).sum(0)
         return result.replace(pixels={}, frame=frame, tick=tick)
 
     def forward(

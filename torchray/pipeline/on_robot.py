@@ -1,27 +1,29 @@
-"""A pipeline's stages as a pure function, for a real sensor's readings."""
+"""A pipeline's stages as a pure function, for real sensors' readings."""
 
 import copy
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from torchray import checks
 from torchray.clock import State, Tick
+from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.ledger import Dice, Ledger
 from torchray.module import tensors_of
-from torchray.nn.flow import Flow, is_simulated
-from torchray.nn.noise import Noise
-from torchray.reading import Description, Reading
-from torchray.sensors.sensor import Sensor
+from torchray.nn.flow import Flow
+from torchray.nn.join import NUMBER
+from torchray.nn.timing import Hold
+from torchray.pipeline import onnx
+from torchray.pipeline.feed import IDENTITY, POSE_SPEC, Feed, Place, pose_of
+from torchray.pipeline.joint import Body, Joint, captured
 from torchray.settings import Configured
 
-# A float32 counts exactly only so far, so the number of the frame takes two.
+# A float32 counts exactly only so far, so each count takes two.
 LOW_DIGIT = 2**20
 
 
@@ -62,48 +64,85 @@ class _Memory(Ledger):
 
 
 class OnRobot(Configured):
-    """`observation, memory = module(reading, memory)`, once per frame of the real sensor. Zeros start an episode.
+    """`*observations, memory = module(*inputs)`, in the order of `outputs` and `inputs`, or with inputs by name.
 
-    The reading is float32 in metres, shaped as the simulated sensor's is before any crop. Values that are zero, not
-    finite or outside the sensor's range become the simulated sensor's value for a miss.
+    For one sensor that is `observation, memory = module(reading, memory)`. A memory of zeros starts an episode.
+    Call it at every control step if it has inputs "fresh", and otherwise once for each frame.
     """
+
+    feeds: Any  # a ModuleList
+    flows: Any
 
     def __init__(
         self,
         *,
-        quantity: str,
-        axes: Sequence[str],
-        shape: Sequence[int],
-        fill: float,
-        least: Tensor,
-        most: Tensor,
-        holes: float | None,
-        flat: bool,
-        stages: Sequence[Module],
+        feeds: Sequence[Feed],
+        stages: Sequence[Sequence[Module]],
+        joined: Sequence[Module] = (),
+        bodies: Sequence[tuple[Body, Place]] = (),
+        posed: bool = True,
+        fresh: bool = False,
+        wanted: Sequence[str] = (),
+        slow: bool = False,
     ) -> None:
+        """`stages` are each sensor's own, and `joined` those from a joining stage on, which follow `bodies`.
+
+        `slow` says that a sensor has a period, and that nobody has said how the module will be called.
+        """
         super().__init__()
-        self.to(most.device)
-        self.shape, self.fill, self.holes, self.least, self.most = tuple(shape), fill, holes, least, most
-        self.description = Description(
-            quantity, "m", tuple(axes), self.shape, fill, outputs=(quantity,), reach=float(most.max()), fill=fill
-        )
-        blank = most.new_ones(1, *shape)
-        self.flow = Flow(stages, Reading(blank, blank.bool(), self.description, {}, {}), 1, flat=flat)
-        self._digits = 2 if self._held() else 1
-        self.memory_size = self._digits + sum(tensor.numel() for tensor in self._held())
+        self.to(feeds[0].device)
+        self.feeds, self.bodies, self.fresh, self.slow = ModuleList(feeds).to(self.device), bodies, fresh, slow
+        self.endings = [f"_{at}" * (len(feeds) > 1) for at in range(len(feeds))]
+        self.inputs: dict[str, Spec] = {}
+        self.flows = ModuleList()
+        for feed, own, ending in zip(feeds, stages, self.endings, strict=True):
+            specs = feed.inputs | ({"fresh": Spec((), torch.bool)} if fresh else {})
+            self.inputs |= {name + ending: spec for name, spec in specs.items()}
+            example = feed({name: self._blank(spec, 1) for name, spec in feed.inputs.items()})
+            number = {NUMBER: example.value.new_zeros(1, dtype=torch.int64)} if joined else {}
+            example = example.replace(value=torch.ones_like(example.value), valid=torch.ones_like(example.valid))
+            example = example.replace(frame={**example.frame, **number})
+            self.flows.append(Flow([*[Hold()] * fresh, *own], example, 1, flat=feed.flat, ends=not joined))
+        self.inputs |= {place: POSE_SPEC for _, place in bodies if isinstance(place, str)}
+        ends = [flow.end for flow in self.flows]
+        self.joint = Joint(joined, ends, [{}] * len(ends), captured(joined), 1, posed=posed) if joined else None
+        self._choose(wanted)
+        # The steps are counted; and with "fresh", each sensor's frames and the joint ones.
+        self._counts = 1 + fresh * (len(feeds) + bool(joined))
+        self._digits = 2 if self._held() or joined else 1
+        self.memory_size = self._counts * self._digits + sum(tensor.numel() for tensor in self._held())
+        self.inputs["memory"] = Spec((self.memory_size,), torch.float32)
         self.eval()
         self._refuse_other_state()
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the first reading, less the batch."""
+        return next(iter(self.inputs.values())).shape
+
+    def _choose(self, wanted: Sequence[str]) -> None:
+        last = zip(self.flows, self.endings, strict=True) if self.joint is None else [(self.joint.flow, "")]
+        self._taken: list[tuple[int, str]] = []
+        self.outputs: list[str] = []
+        offered: list[str] = []
+        for at, (flow, ending) in enumerate(last):
+            names = [name for (name,) in flow.specs]
+            offered += names
+            for name in [name for name in wanted if name in names] if wanted else names[:1]:
+                self._taken.append((at, name))
+                self.outputs.append(("observation" if name == names[0] else f"observation_{name}") + ending)
+        checks.choices("outputs", wanted or offered, dict.fromkeys(offered))
+        self.outputs.append("next_memory")
+
     def _held(self) -> list[Tensor]:
+        parts = [*self.flows.modules(), *(() if self.joint is None else self.joint.modules())]
         stores = (
             getattr(part, name)
-            for part in self.flow.modules()
+            for part in parts
             for name in getattr(part, "held", ())
-            if name.startswith("past_")
+            if name.startswith("last_" if isinstance(part, Hold) else "past_")
         )
-        states = (
-            tensor for part in self.flow.modules() if isinstance(part, State) for tensor in (part.before, part.latest)
-        )
+        states = (tensor for part in parts if isinstance(part, State) for tensor in (part.before, part.latest))
         return [*stores, *states]
 
     @torch.no_grad()
@@ -119,8 +158,13 @@ class OnRobot(Configured):
             )
             return {(part, name): (x, x.clone()) for part, name, x in tensors}
 
-        before, (reading, memory) = seen(), twin.example_inputs()
-        twin(reading + twin.most / 2, memory)
+        before, examples = seen(), dict(zip(twin.inputs, twin.example_inputs(), strict=True))
+        for feed, ending in zip(twin.feeds, twin.endings, strict=True):
+            blank = examples[f"reading{ending}"]
+            examples[f"reading{ending}"] = torch.full_like(
+                blank, float(feed.most.min()) / 2 + (feed.driver is not None)
+            )
+        twin(**examples)
         for (part, name), (tensor, _) in seen().items():
             known, values = before.get((part, name), (None, None))
             if known is not tensor or not torch.equal(tensor.nan_to_num(), values.nan_to_num()):
@@ -129,70 +173,86 @@ class OnRobot(Configured):
                     "keep it in an nn.State, with tick.recall and tick.keep"
                 )
 
-    def example_inputs(self, batch: int = 1) -> tuple[Tensor, Tensor]:
-        """A blank reading, and the memory that starts an episode."""
-        return self.most.new_zeros(batch, *self.shape), self.most.new_zeros(batch, self.memory_size)
+    def stored(self) -> dict[str, Any]:
+        """Its state is in the caller's memory, and its weights are in its stages."""
+        return {"training": [self.training]}
 
-    def save_onnx(self, path: str | os.PathLike[str]) -> None:
-        """As one file, with the inputs "reading" and "memory", and the outputs "observation" and "next_memory"."""
-        names = ["observation", "next_memory"]
-        torch.onnx.export(
-            self, self.example_inputs(), checks.path(path), output_names=names, external_data=False, verbose=False
-        )
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        self.train(stored["training"][0])
 
-    def forward(self, reading: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        for name, tensor, shape in (("reading", reading, self.shape), ("memory", memory, (self.memory_size,))):
-            if tensor.shape[1:] != shape or tensor.dtype != torch.float32:
+    def _blank(self, spec: Spec, batch: int) -> Tensor:
+        if spec is POSE_SPEC:
+            return torch.tensor([IDENTITY] * batch, dtype=torch.float32, device=self.device)
+        return torch.full((batch, *spec.shape), spec.dtype == torch.bool, dtype=spec.dtype, device=self.device)
+
+    def example_inputs(self, batch: int = 1) -> tuple[Tensor, ...]:
+        """Blank readings, and last the memory that starts an episode."""
+        return tuple(self._blank(spec, batch) for spec in self.inputs.values())
+
+    def save_onnx(
+        self,
+        path: str | os.PathLike[str],
+        policy: onnx.Policy | None = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """As one file, with its `inputs` and `outputs`.
+
+        A `policy` is called with the observations and then with the further `inputs`, of which each is an example.
+        Its result is the file's first output, "action"; or, if it is a dict, its entries are.
+        """
+        if policy is not None and self.slow:
+            raise TorchrayError(
+                "a policy runs at every control step, and this sensor has a period; use on_robot(fresh=True), "
+                "or fresh=False to call the file once for each frame"
+            )
+        onnx.save(self, checks.path(path), policy, inputs)
+
+    def _named(self, tensors: Sequence[Tensor], named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        given = dict(zip(self.inputs, tensors, strict=False)) | dict(named)
+        if len(tensors) + len(named) != len(self.inputs) or set(given) != set(self.inputs):
+            found = ", ".join([f"{len(tensors)} by position", *named])
+            raise TorchrayError(f"expected the inputs {', '.join(self.inputs)}; got {found}")
+        for name, (shape, dtype) in self.inputs.items():
+            x = given[name]
+            if not isinstance(x, Tensor) or not x.dim() or x.shape[1:] != shape or x.dtype != dtype:
+                found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+                hint = ". For a camera's own image, use on_robot(image=, scale=)" * ("uint16" in found)
+                sizes = ", ".join(map(str, ("batch", *shape)))
                 raise TorchrayError(
-                    f"the {name} must be torch.float32 [batch, {', '.join(map(str, shape))}]; "
-                    f"got {tensor.dtype} {list(tensor.shape)}"
+                    f"the {name} must be {dtype} [{sizes}]; got {found}{hint * (dtype != torch.uint16)}"
                 )
-        valid = (reading >= self.least) & (reading <= self.most)
-        hole = (reading == 0) | reading.isnan()
-        value = torch.where(
-            valid, reading, self.fill if self.holes is None else torch.where(hole, self.holes, self.fill)
-        )
-        frame = memory[:, 0].long() + (LOW_DIGIT * memory[:, 1].long() if self._digits > 1 else 0)
-        ledger, every = _Memory(self._held(), memory[:, self._digits :]), frame >= 0
-        tick = Tick(frame == 0, every, every, frame, every, frame, Dice(ledger, frame, None), ledger)
-        outputs = self.flow(Reading(value, valid, self.description, {}, {}, tick))
-        digits = [(frame + 1) % LOW_DIGIT, (frame + 1) // LOW_DIGIT] if self._digits > 1 else [frame + 1]
-        kept = [part.reshape(len(frame), -1).float() for part in (*digits, *ledger.after)]
-        return outputs[self.description.quantity,], torch.cat(kept, 1)
+        if any(x.shape[0] != given["memory"].shape[0] for x in given.values()):
+            raise TorchrayError(f"the inputs' batches differ: { ({name: len(x) for name, x in given.items()}) }")
+        return given
 
+    def forward(self, *tensors: Tensor, **named: Tensor) -> tuple[Tensor, ...]:
+        given = self._named(tensors, named)
+        memory, columns = given["memory"], self._counts * self._digits
+        digits = memory[:, :columns].long().unbind(1)
+        counts = list(digits)
+        if self._digits > 1:
+            counts = [low + LOW_DIGIT * high for low, high in zip(digits[::2], digits[1::2], strict=True)]
+        ledger, step = _Memory(self._held(), memory[:, columns:]), counts[0]
+        reset, every, after = step == 0, step >= 0, [step + 1]
+        poses = {body: pose_of(place, given, memory) for body, place in self.bodies}
 
-def for_robot(sensor: Sensor, stages: Sequence[Module], holes: float | None) -> OnRobot:
-    described, holes = sensor.description, checks.fill(holes)
-    if described.outputs[0] != described.quantity:
-        raise UnsupportedError(
-            f"the stages act on {described.outputs[0]!r}; only those on {described.quantity!r} take real readings"
-        )
-    _check_holes(sensor, stages, holes)
-    (least, most), kept = sensor.limits(), [copy.deepcopy(stage) for stage in stages if not is_simulated(stage)]
-    kind = {name: getattr(described, name) for name in ("quantity", "axes", "shape", "fill")}
-    return OnRobot(**kind, least=least, most=most, holes=holes, flat=sensor.flat, stages=kept)
+        def next_tick(new: Tensor) -> Tick:
+            if self.fresh:
+                after.append(counts[len(after)] + new.long())
+            return Tick(reset, new, new, after[-1] - 1, every, step, Dice(ledger, step, None), ledger, None, poses)
 
-
-def _check_holes(sensor: Sensor, stages: Sequence[Module], holes: float | None) -> None:
-    """A real reading's holes must be able to read what lost returns did in training."""
-    source = sensor.source()
-    source.prepare(spoilt=True, posed=True)
-    flow = Flow(copy.deepcopy(stages), source.blank(), 1, flat=sensor.flat)
-    for stage, given in zip(flow.stages.values(), flow.descriptions, strict=False):
-        noise = getattr(stage, "module", stage)
-        if not isinstance(noise, Noise) or noise.fill is None or _same(noise.fill, given.miss):
-            continue
-        if given.unit != "m":
-            raise TorchrayError(
-                f"in training, {type(noise).__name__} writes fill={noise.fill:g} after the reading has been rescaled, "
-                "which no real hole would become; put it before Normalize, with its fill in metres"
-            )
-        if holes is None:
-            raise TorchrayError(
-                f"in training, misses read {sensor.fill} and lost returns {noise.fill}; "
-                "say what a real reading's holes should read, in metres, with on_robot(holes=...)"
-            )
-
-
-def _same(value: float, other: float | None) -> bool:
-    return other is not None and (value == other or (math.isnan(value) and math.isnan(other)))
+        results, arrived = [], reset
+        for feed, flow, ending in zip(self.feeds, self.flows, self.endings, strict=True):
+            tick = next_tick(given[f"fresh{ending}"] | reset if self.fresh else every)
+            reading = feed({name: given[name + ending] for name in feed.inputs})
+            number = {} if self.joint is None else {NUMBER: tick.frame % LOW_DIGIT}
+            results.append(flow(reading.replace(frame={**reading.frame, **number}, tick=tick)))
+            arrived = arrived | tick.advance
+        if self.joint is not None:
+            tick = next_tick(arrived if self.joint.stage.follows is None else every)
+            results = [self.joint([result[()] for result in results], tick)]
+        if self._digits > 1:
+            after = [digit for count in after for digit in (count % LOW_DIGIT, count // LOW_DIGIT)]
+        kept = [part.reshape(len(step), -1).float() for part in (*after, *ledger.after)]
+        return (*(results[at][name,] for at, name in self._taken), torch.cat(kept, 1))

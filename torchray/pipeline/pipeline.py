@@ -16,9 +16,10 @@ from torchray.ledger import Ledger
 from torchray.nn.flow import Path, is_simulated, leaves, unnested
 from torchray.nn.stage import Stage, plain_attributes
 from torchray.pipeline import config, specs
+from torchray.pipeline.deploy import for_robot
 from torchray.pipeline.joint import Joint, followed, joins, spelt_out
 from torchray.pipeline.lane import Lane
-from torchray.pipeline.on_robot import OnRobot, for_robot
+from torchray.pipeline.on_robot import OnRobot
 from torchray.pipeline.producer import Lease, Producer
 from torchray.rows import Rows
 from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, as_tuple, checked_key, renamed
@@ -85,7 +86,8 @@ class Pipeline(Producer):
         self._join()
         reads, usable = [], {"body_pos", "body_quat"}
         writes: dict[tuple[int, Path], Key] = {}
-        made, alone = {}, len(sensors) == 1 and not self._meetings
+        made: dict[tuple[int, Path], Spec] = {}
+        alone = len(sensors) == 1 and not self._meetings
         for index, (one, lane) in enumerate(zip(sensors, self.lanes, strict=True)):
             inputs = tuple(dict.fromkeys([*one.reads(), *POSE_KEYS * lane.needs_poses, *TIME_KEYS]))
             names = (*inputs, *one.output_names)
@@ -197,20 +199,41 @@ class Pipeline(Producer):
         settings = {"sensor": sensor, "stages": self._stages, "num_envs": self.num_envs}
         return config.document(Pipeline, settings | {name: x for name, x in self.settings.items() if name == "keys"})
 
-    def on_robot(self, *, holes: float | None = None, branch: Key | None = None, sensor: int | None = None) -> OnRobot:
-        """The stages, less those that simulate the sensor's faults, as a module for real readings and for export.
+    def on_robot(
+        self,
+        *,
+        holes: float | None = None,
+        branch: Key | None = None,
+        sensor: int | None = None,
+        image: Any = None,
+        scale: float | Mapping[int, float] | None = None,
+        points: int | Mapping[int, int] | None = None,
+        fresh: bool | None = None,
+        pose: bool = False,
+        outputs: Sequence[str] | None = None,
+    ) -> OnRobot:
+        """The stages, less those that simulate the sensors' faults, as a module for real readings and for export.
 
+        `image` is a camera's own (height, width), `scale` its metres a count, and `points` the most that a LiDAR gives
+        in a frame; each may be a dict by the sensors' numbers. With `fresh`, it is called at every control step.
         `holes` is what a real reading's zeros and NaNs become; by default the sensor's `fill`.
-        Where there are several, `branch` names a branch and `sensor` numbers a sensor.
         """
-        branches, path = dict(leaves(self._spelt[sensor or 0])), () if branch is None else as_tuple(checked_key(branch))
-        if path not in branches:
-            raise TorchrayError(
-                f"branch must be one of {[checked_key(p) if p else None for p in branches]}; got {branch!r}"
-            )
-        if sensor not in range(len(self.lanes)) and (sensor is not None or len(self.lanes) > 1):
+        if sensor is not None and (isinstance(sensor, bool) or sensor not in range(len(self.lanes))):
             raise TorchrayError(f"sensor must be the number of one of the {len(self.lanes)} sensors; got {sensor!r}")
-        return for_robot(self._sensors[sensor or 0], branches[path], holes).to(self.device)
+        branches, path = (
+            [dict(leaves(own)) for own in self._spelt],
+            () if branch is None else as_tuple(checked_key(branch)),
+        )
+        for own in branches if sensor is None else [branches[sensor]]:
+            if path not in own:
+                raise TorchrayError(
+                    f"branch must be one of {[checked_key(p) if p else None for p in own]}; got {branch!r}"
+                )
+        stages, formats = [own.get(path, ()) for own in branches], {"image": image, "scale": scale, "points": points}
+        robot = for_robot(
+            self._sensors, stages, sensor, holes=holes, formats=formats, fresh=fresh, pose=pose, outputs=outputs
+        )
+        return robot.to(self.device)
 
     def restarting(self, state: TensorDictBase) -> Tensor:
         """The rows that start an episode if this state comes next."""

@@ -1,0 +1,168 @@
+"""Works out what a pipeline's stages need from a real robot."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from torchray import checks
+from torchray.contract.protocols import Spec
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.nn.flow import Flow, is_simulated
+from torchray.nn.join import START, STRIDE
+from torchray.nn.noise import Noise
+from torchray.nn.points import MEASUREMENTS, Points
+from torchray.nn.timing import History
+from torchray.pipeline import drivers
+from torchray.pipeline.feed import IDENTITY, Feed, Place
+from torchray.pipeline.joint import Body, followed, joins
+from torchray.pipeline.on_robot import OnRobot
+from torchray.scene import Scene
+from torchray.sensors.camera import DepthCamera
+from torchray.sensors.lidar import Lidar
+from torchray.sensors.sensor import Sensor
+from torchray.settings import is_ours
+
+
+def for_robot(
+    sensors: Sequence[Sensor],
+    stages: Sequence[Sequence[Module]],
+    chosen: int | None,
+    *,
+    holes: float | None,
+    formats: Mapping[str, Any],
+    fresh: bool | None,
+    pose: bool,
+    outputs: Sequence[str] | str | None,
+) -> OnRobot:
+    """`stages` are those of one branch, spelt out for each sensor. `formats` has "image", "scale" and "points"."""
+    halves = [joins(own).get((), (own, ())) for own in stages]
+    joined, wanted = _real(halves[0][1]), [outputs] if isinstance(outputs, str) else list(outputs or ())
+    if joined and chosen is not None:
+        raise TorchrayError(f"{type(joined[0]).__name__} joins all the sensors, so leave out sensor=")
+    numbers = range(len(sensors)) if chosen is None else [chosen]
+    given = {name: _by_sensor(name, value, sensors, numbers) for name, value in formats.items()}
+    follows, feeds, kept = followed(joined), [], [_real(halves[at][0]) for at in numbers]
+    # Points in a body's frame at capture need no odometry, unless something else asks where that body was.
+    first = joined[0] if joined else None
+    relative = isinstance(first, Points) and first.body is not None and not (first.heading or pose or follows)
+    relative = relative and all(is_ours(type(stage)) for own in kept for stage in own)
+    for at, own in zip(numbers, kept, strict=True):
+        sensor, driver = sensors[at], _driver(sensors[at], *(given[name].get(at) for name in formats))
+        if type(driver) is drivers.Scatter and not (joined and all(type(stage) is History for stage in own)):
+            raise UnsupportedError(
+                "this LiDAR's beams lie on no fixed rings, so its points make no range image; "
+                "with points=, no stage but noise, Latency and History may come before nn.Points"
+            )
+        if not joined:
+            _check_first(sensor)
+            _check_holes(sensor, halves[at][0], checks.fill(holes))
+        settings = {name: getattr(sensor.description, name) for name in ("quantity", "axes", "shape", "fill")}
+        settings |= dict(zip(("least", "most"), sensor.limits(), strict=True)) | {"others": _others(sensor, wanted)}
+        if joined or pose:
+            settings |= _places(sensor, getattr(first, "body", None), relative)
+        if joined:
+            settings |= _rays(sensor, driver)
+        feeds.append(Feed(**settings, holes=checks.fill(holes), flat=sensor.flat, driver=driver))
+    scene = sensors[0].world.scene
+    bodies = [(body, _place(scene, body, f"pose_{body}" if len(follows) > 1 else "pose")) for body in follows]
+    slow = any(sensors[at].clock is not None and sensors[at].clock.period != 1 for at in numbers)  # type: ignore[union-attr]
+    every_step = bool(follows) or len(numbers) > 1 if fresh is None else bool(fresh)
+    options = {"posed": not relative, "fresh": every_step, "slow": slow and fresh is None and not every_step}
+    return OnRobot(feeds=feeds, stages=kept, joined=joined, bodies=bodies, wanted=wanted, **options)
+
+
+def _real(stages: Sequence[Module]) -> list[Module]:
+    return [copy.deepcopy(stage) for stage in stages if not is_simulated(stage)]
+
+
+def _by_sensor(name: str, value: Any, sensors: Sequence[Sensor], numbers: Sequence[int]) -> dict[int, Any]:
+    """One value for all sensors of its kind, or a dict by their numbers."""
+    kind = Lidar if name == "points" else DepthCamera
+    fitting = [at for at in numbers if isinstance(sensors[at], kind)]
+    if value is not None and (not fitting or (isinstance(value, Mapping) and not set(value) <= set(fitting))):
+        raise TorchrayError(
+            f"{name}= is for a {kind.__name__}, and those are the sensors {fitting}; got {value!r:.200}"
+        )
+    return dict(value) if isinstance(value, Mapping) else dict.fromkeys(fitting, value)
+
+
+def _driver(sensor: Any, image: Any, scale: float | None, points: int | None) -> Module | None:
+    if image is not None or scale is not None:
+        return drivers.image_of(sensor, image, scale)
+    return None if points is None else drivers.points_of(sensor, points)
+
+
+def _others(sensor: Sensor, wanted: Sequence[str]) -> dict[str, Spec]:
+    """The outputs that are no function of the measurement, so that the robot has to supply them."""
+    names = [name for name in sensor.outputs if name in wanted and name not in (*MEASUREMENTS, "point", "sectors")]
+    blank = sensor.blank()
+    parts = {name: blank.output(name) for name in names}
+    return {name: Spec(tuple(x.shape[blank.value.dim() :]), x.dtype) for name, x in parts.items()}
+
+
+def _place(scene: Scene, body: Body, name: str) -> Place:
+    tables, number = scene.description, scene.body_id(body)
+    return (
+        (*tables.body_pos[number].tolist(), *tables.body_quat[number].tolist()) if tables.body_static[number] else name
+    )
+
+
+def _places(sensor: Sensor, frame: Body | None, relative: bool) -> dict[str, Any]:
+    scene, mounts, own = sensor.world.scene, sensor.rig.nominal().detach(), sensor.rig.ids[0]
+    if sensor.description.quantity == "height":
+        raise UnsupportedError("no real sensor gives a HeightScan's points; on the robot, use nn.ElevationMap")
+    if (mounts != mounts[:1]).any():
+        raise UnsupportedError(
+            "the sensor's mount differs between environments, and the robot has one; "
+            "build the pipeline again with the robot's own, and simulate errors with randomize="
+        )
+    shared = frame is not None and scene.body_id(frame) == own
+    body = IDENTITY if shared and relative else _place(scene, own, "mount_pose")
+    place = None if frame is None else body if shared else _place(scene, frame, "frame_pose")
+    return {"mount": mounts[0, 0].tolist(), "body": body, "frame": place}
+
+
+def _rays(sensor: Sensor, driver: Module | None) -> dict[str, torch.Tensor | None]:
+    if driver is None and not sensor.has_fixed_rays:
+        raise TorchrayError("this LiDAR's beams move on, so its ranges do not say where they were; give points=")
+    source = sensor.source()
+    source.prepare(spoilt=True, posed=True, lined=True)
+    pixels = source.blank().pixels
+    offset = pixels[START].any() and type(driver) is not drivers.Scatter
+    return {"stride": pixels[STRIDE].clone(), "start": pixels[START].clone() if offset else None}
+
+
+def _check_first(sensor: Sensor) -> None:
+    first, quantity = sensor.description.outputs[0], sensor.description.quantity
+    if first != quantity:
+        hint = ". For a cloud, use nn.Points" * (first == "point")
+        raise UnsupportedError(f"the stages act on {first!r}; only those on {quantity!r} take real readings{hint}")
+
+
+def _check_holes(sensor: Sensor, stages: Sequence[Module], holes: float | None) -> None:
+    """A real reading's holes must be able to read what lost returns did in training."""
+    source = sensor.source()
+    source.prepare(spoilt=True, posed=True)
+    flow = Flow(copy.deepcopy(stages), source.blank(), 1, flat=sensor.flat)
+    for stage, given in zip(flow.stages.values(), flow.descriptions, strict=False):
+        noise = getattr(stage, "module", stage)
+        if not isinstance(noise, Noise) or noise.fill is None or _same(noise.fill, given.miss):
+            continue
+        if given.unit != "m":
+            raise TorchrayError(
+                f"in training, {type(noise).__name__} writes fill={noise.fill:g} after the reading has been rescaled, "
+                "which no real hole would become; put it before Normalize, with its fill in metres"
+            )
+        if holes is None:
+            raise TorchrayError(
+                f"in training, misses read {sensor.fill} and lost returns {noise.fill}; "
+                "say what a real reading's holes should read, in metres, with on_robot(holes=...)"
+            )
+
+
+def _same(value: float, other: float | None) -> bool:
+    return other is not None and (value == other or (math.isnan(value) and math.isnan(other)))
