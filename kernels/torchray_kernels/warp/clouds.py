@@ -11,10 +11,8 @@ from torchray_kernels.clouds import AXIS_FACTORS, MAX_CUBE, MIXERS, NO_CODE, SAL
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
-    at_most,
     count,
     equal,
-    first,
     greatest,
     int_bits,
     lane_numbers,
@@ -39,7 +37,6 @@ from torchray_kernels.warp.memory import (
     put_real,
     put_vec3,
     put_word,
-    real,
     take_ticket,
     word,
 )
@@ -53,7 +50,6 @@ from torchray_kernels.warp.rows import (
     long_word,
     put_long,
     row_of,
-    rows_of,
     run_rows,
 )
 
