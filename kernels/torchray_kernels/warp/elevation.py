@@ -95,7 +95,8 @@ def part_bits(a: Lanes, b: Lanes) -> Lanes: ...
 
 
 # A float's exponent is the place of the highest bit.
-_FOOTPRINT = """I bits = __builtin_bit_cast(I, new_bits), old = __builtin_convertvector(__builtin_bit_cast(F, before), I);
+_FOOTPRINT = """I bits = __builtin_bit_cast(I, new_bits);
+I old = __builtin_convertvector(__builtin_bit_cast(F, before), I);
 I wide = __builtin_convertvector(__builtin_bit_cast(B, (Bits)widens), I) != 0;
 I x = bits & 0xFFFF | (wide ? (I)1 << (old & 15) | (I)1 << (old >> 4 & 15) : 0);
 I y = bits >> 16 & 0xFFFF | (wide ? (I)1 << (old >> 8 & 15) | (I)1 << (old >> 12 & 15) : 0);
