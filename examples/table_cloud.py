@@ -24,7 +24,7 @@ def build_table(envs: int) -> torchray.Scene:
     cloth = torchray.Mesh(FLAT, (first + np.array([0, SIDE, SIDE + 1, 0, SIDE + 1, 1])).reshape(-1, 3))
     scene = torchray.Scene.from_arrays(
         ["plane", "box", "cylinder", cloth, *CLUTTER],
-        size=[None, (0.5, 0.4, 0.02), (0.045, 0.05), None, 0.03, 0.03, (0.03, 0.03), (0.03, 0.03), 0.03],
+        size=[None, (0.5, 0.4, 0.02), (0.045, 0.05), None, *[(0.03, 0.03, 0.03)] * len(CLUTTER)],
         pos=[(0, 0, -0.75), (0, 0, -0.02), *[(0, 0, 0)] * 7],
         geom_names=["floor", "table", "mug", "cloth", *(f"clutter{n}" for n in range(len(CLUTTER)))],
         body_names=["world"],

@@ -18,13 +18,13 @@ BLOCK = 1024
 
 
 @triton.jit
-def load_points(points: Any, env: tl.tensor, numbers: tl.tensor, mask: tl.tensor) -> Any:
+def load_points(points: tl.tuple, env: tl.tensor, numbers: tl.tensor, mask: tl.tensor) -> tl.tuple:
     first = points[0] + env * points[1] + numbers * points[2]
     return tl.load(first, mask, 0.0), tl.load(first + points[3], mask, 0.0), tl.load(first + 2 * points[3], mask, 0.0)
 
 
 @triton.jit
-def own_points(points: Any, valid: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> Any:
+def own_points(points: tl.tuple, valid: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """A program's environment, its points' numbers, which of them are valid, and their coordinates."""
     blocks = tl.cdiv(n, BLOCK)
     env, numbers = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -36,7 +36,7 @@ def own_points(points: Any, valid: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr)
 @triton.jit
 def hash_points(
     codes: tl.tensor,
-    points: Any,
+    points: tl.tuple,
     valid: tl.tensor,
     salt: tl.tensor,
     n: tl.tensor,
@@ -56,7 +56,7 @@ def hash_points(
 
 @triton.jit
 def choose_farthest(
-    chosen: tl.tensor, points: Any, candidates: tl.tensor, n: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+    chosen: tl.tensor, points: tl.tuple, candidates: tl.tensor, n: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """A program holds all of an environment's candidates in its registers."""
     env, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -78,14 +78,14 @@ def choose_farthest(
 @triton.jit
 def fill_cells(
     filled: tl.tensor,
-    points: Any,
+    points: tl.tuple,
     valid: tl.tensor,
     key: tl.tensor,
     elements: tl.tensor,
     n: tl.tensor,
-    low: Any,
-    scale: Any,
-    cells: Any,
+    low: tl.tuple,
+    scale: tl.tuple,
+    cells: tl.tuple,
     kept_from: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:

@@ -1,7 +1,5 @@
 """An elevation map's update, in four launches. `reference.elevation` states it more plainly."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -23,21 +21,21 @@ def placed(x: tl.tensor, y: tl.tensor, z: tl.tensor, row: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def source_of(source: Any, sources: Any, env: tl.tensor, numbers: tl.tensor, mask: tl.tensor) -> Any:
+def source_of(source: tl.tuple, sources: tl.tuple, env: tl.tensor, numbers: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Where it was, and whether it is new."""
     own = sources[0] + env * sources[1] + 4 * tl.load(source[0] + env * source[1] + numbers * source[2], mask, 0)
     return tl.load(own), tl.load(own + 1), tl.load(own + 2), mask & (tl.load(own + 3) > 0)
 
 
 @triton.jit
-def cell_of(x: tl.tensor, y: tl.tensor, side: tl.tensor) -> Any:
+def cell_of(x: tl.tensor, y: tl.tensor, side: tl.tensor) -> tl.tuple:
     return y.to(tl.int32) * side + x.to(tl.int32), (x >= 0) & (x < side) & (y >= 0) & (y < side)
 
 
 @triton.jit
 def earlier(
     maps: tl.tensor, slots: tl.tensor, shift: tl.tensor, env: tl.tensor, cell: tl.tensor, side: tl.tensor
-) -> Any:
+) -> tl.tuple:
     """The addresses of these cells in the map before, and whether they were on it."""
     x, y = cell % side + tl.load(shift + 2 * env), cell // side + tl.load(shift + 2 * env + 1)
     before, inside = cell_of(x, y, side)
@@ -49,10 +47,10 @@ def gather_points(
     tops: tl.tensor,
     sums: tl.tensor,
     bits: tl.tensor,
-    points: Any,
+    points: tl.tuple,
     valid: tl.tensor,
-    source: Any,
-    sources: Any,
+    source: tl.tuple,
+    sources: tl.tuple,
     placing: tl.tensor,
     n: tl.tensor,
     side: tl.tensor,
@@ -84,9 +82,9 @@ def mark_rays(
     maps: tl.tensor,
     slots: tl.tensor,
     shift: tl.tensor,
-    points: Any,
-    source: Any,
-    sources: Any,
+    points: tl.tuple,
+    source: tl.tuple,
+    sources: tl.tuple,
     placing: tl.tensor,
     rays: tl.tensor,
     count: tl.tensor,
@@ -127,7 +125,7 @@ def update_cells(
     sums: tl.tensor,
     bits: tl.tensor,
     side: tl.tensor,
-    rules: Any,
+    rules: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
     noise, step, gate, doubt, ageing, max_variance = rules
