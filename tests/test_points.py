@@ -15,7 +15,9 @@ from torchray import DepthCamera, HeightScan, Lidar, Mount, Pipeline, TorchrayEr
 from torchray.nn import cloud
 
 THINGS = '<geom name="ball" size="0.4" pos="1.2 0.2 0.3"/><geom name="wall" type="box" size="0.1 4 2" pos="2.6 0 0"/>'
-MODEL = model_of(free_body("base") + free_body("hand") + '<body name="post" pos="0 1 1.5" euler="0 20 -30"/>' + FLOOR + THINGS)
+MODEL = model_of(
+    free_body("base") + free_body("hand") + '<body name="post" pos="0 1 1.5" euler="0 20 -30"/>' + FLOOR + THINGS
+)
 SCENE = torchray.Scene.from_mujoco(MODEL)
 LENS = torchray.Pinhole.from_fov(width=8, height=6, horizontal_deg=80)
 BEAMS = patterns.spinning(elevations_deg=[-5, -25, -50], columns=12)
@@ -50,7 +52,7 @@ def frame_of(data, body, heading=False):
 def hits_of(data, mount, directions):
     """Points, normals and geoms in the world."""
     pos, turn = frame_of(data, mount.body)
-    origin, rays = pos + turn @ mount.pos.numpy(), np.reshape(directions, (-1, 3)) @ (turn @ matrix(mount.quat)).T
+    origin, rays = pos + turn @ mount.pos.numpy(), np.asarray(directions).reshape(-1, 3) @ (turn @ matrix(mount.quat)).T
     distance, geom, normal = mj_rays(MODEL, data, origin, rays, max_distance=4)
     return origin + distance[:, None] * rays, normal, geom
 
@@ -118,7 +120,9 @@ def test_accumulated_frames_move_with_the_robot_and_end_with_the_episode():
 def test_errors_of_calibration_show_and_a_missing_output_is_a_miss():
     errors = torchray.Randomization(rpy_deg=3, pos=0.02, focal_length=0.05)
     wrong = camera(num_envs=ENVS, randomize=errors, outputs=["depth", "geom_id"])
-    pipeline = Pipeline([wrong, lidar()], nn.Branch(own=[nn.PerSensor([], nn.Branch(lidar=[]))], cloud=[nn.Points()]), num_envs=ENVS)
+    pipeline = Pipeline(
+        [wrong, lidar()], nn.Branch(own=[nn.PerSensor([], nn.Branch(lidar=[]))], cloud=[nn.Points()]), num_envs=ENVS
+    )
     datas = datas_at(0)
     out = run(pipeline, state_from(datas))
     for env, data in enumerate(datas):
@@ -155,7 +159,9 @@ def test_scans_and_moving_patterns_give_their_own_points():
         pipeline = Pipeline(sensor, nn.Latency(1), nn.Branch(own=[], cloud=[nn.Points()]), num_envs=ENVS)
         for step in range(5):
             out = run(pipeline, state_from(datas_at(step)))
-            close(out["cloud", "point"], (out["own", "point"] * out["own", "valid"][..., None]).reshape(ENVS, -1, 3), 1e-4)
+            close(
+                out["cloud", "point"], (out["own", "point"] * out["own", "valid"][..., None]).reshape(ENVS, -1, 3), 1e-4
+            )
             assert out["cloud", "valid"].float().mean() > 0.7
 
 
@@ -165,10 +171,14 @@ def test_a_box_keeps_its_points_with_their_outputs(envs, invert):
     lens = LENS.resized(width=64, height=48)
     sensor = DepthCamera(SCENE, HEAD, lens, max_distance=4, outputs=["depth", "normal", "geom_id"])
     low, high = (0.9, -0.5, -0.1), (2.7, 0.6, 0.5)
-    pipeline = Pipeline(sensor, nn.Points(), nn.Branch(all=[], box=[nn.CropBox(low, high, invert=invert)]), num_envs=envs)
+    pipeline = Pipeline(
+        sensor, nn.Points(), nn.Branch(all=[], box=[nn.CropBox(low, high, invert=invert)]), num_envs=envs
+    )
     out = run(pipeline, state_from(datas_at(1, envs)))
     points = out["all", "point"].numpy()
-    kept = out["all", "valid"].numpy() & (((points >= np.float32(low)) & (points <= np.float32(high))).all(-1) != invert)
+    kept = out["all", "valid"].numpy() & (
+        ((points >= np.float32(low)) & (points <= np.float32(high))).all(-1) != invert
+    )
     assert 0.1 < kept.mean() < 0.9
     assert np.array_equal(out["box", "valid"], kept)
     assert np.array_equal(out["box", "geom_id"], np.where(kept, out["all", "geom_id"], -1))
@@ -227,7 +237,9 @@ def test_a_users_join_and_stages_on_a_cloud():
         def step(self, reading, tick):
             return reading.map(lambda x: x.flip(1))
 
-    branches = nn.Branch(all=[], low=[Low(), nn.CropBox([-9] * 3, [9] * 3)], back=[Reversed()], net=[torch.nn.Linear(3, 5)])
+    branches = nn.Branch(
+        all=[], low=[Low(), nn.CropBox([-9] * 3, [9] * 3)], back=[Reversed()], net=[torch.nn.Linear(3, 5)]
+    )
     out = run(Pipeline(camera(outputs=["depth", "geom_id"]), nn.Points(), branches, num_envs=ENVS), state)
     kept = out["all", "valid"] & (out["all", "point"][..., 2] <= 0.2)
     assert torch.equal(out["low", "valid"], kept)

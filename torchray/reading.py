@@ -16,6 +16,8 @@ VECTORS = ("point", "normal")
 IMAGE = ("channel", "row", "column")
 # What a reading carries of each frame as a whole, which is no output.
 POSE, SERIAL = "pose", "serial"
+# A cloud's axes, and the name of each of its points' source.
+CLOUD, SOURCE = ("point", "xyz"), "source"
 
 
 class Optics(NamedTuple):
@@ -47,6 +49,11 @@ class Description(NamedTuple):
 
     def replace(self, **changes: Any) -> "Description":
         return self._replace(**changes)
+
+    @property
+    def is_cloud(self) -> bool:
+        """Then the mask and the other outputs have one element for each point."""
+        return self.sources > 0 and self.axes == CLOUD
 
     def settle(self) -> "Description":
         first, axes = self.outputs[0], self.axes
@@ -88,19 +95,24 @@ class Reading(NamedTuple):
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Reading":
         """Move the elements of the value, the mask and every other output alike, with a function of `value`'s shape."""
+        if self.description.is_cloud:
+            own = {name: self.each_axis(move, self.frame[name]) for name in (*self.description.outputs[1:], SOURCE)}
+            value = self.each_axis(move, self.value)
+            return self._replace(value=value, valid=move(self.valid), frame={**self.frame, **own})
         pixels = {name: self.each_axis(move, part) for name, part in self.pixels.items()}
         return self._replace(value=move(self.value), valid=move(self.valid), pixels=pixels)
 
     def each_axis(self, function: Callable[[Tensor], Tensor], part: Tensor) -> Tensor:
         """Of one of `pixels`, which may be a vector."""
-        if part.dim() == self.value.dim():
+        if part.dim() == (2 if self.description.is_cloud else self.value.dim()):
             return function(part)
         return torch.stack([function(axis) for axis in part.unbind(-1)], -1)
 
     def lose(self, lost: Tensor, fill: float | None = None) -> "Reading":
         """These elements become invalid, and read as `fill` or as a miss."""
         miss: Any = self.description.miss if fill is None else fill
-        return self._replace(value=self.value.masked_fill(lost, miss), valid=self.valid & ~lost)
+        value = self.value.masked_fill(lost[..., None] if self.description.is_cloud else lost, miss)
+        return self._replace(value=value, valid=self.valid & ~lost)
 
     def rescaled(self, value: Tensor) -> "Reading":
         """With a value in another unit. The other outputs stay in metres."""

@@ -12,12 +12,13 @@ from torchray.errors import TorchrayError
 from torchray.module import BLOCK, empty
 from torchray.nn.placing import by_hand
 from torchray.nn.stage import Stage
+from torchray.reading import CLOUD as CLOUD
+from torchray.reading import SOURCE as SOURCE
 from torchray.reading import Description, Reading
 
-CLOUD = ("point", "xyz")
-# In a cloud's `frame`: each point's source, int32 [envs, n]; where the sources were, in the cloud's frame,
+# In a cloud's `frame`: each point's SOURCE, int32 [envs, n]; where the sources were, in the cloud's frame,
 # [envs, sources, 3]; and the numbers of their frames, [envs, sources], or -1 for one that a later frame has followed.
-SOURCE, ORIGINS, NUMBERS = "source", "origins", "numbers"
+ORIGINS, NUMBERS = "origins", "numbers"
 # Ends the name of a cloud's frame if each source's points are in the body's frame of their own moment.
 AT_CAPTURE = " at capture"
 

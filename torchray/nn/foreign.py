@@ -1,5 +1,6 @@
 """Users' stages and plain modules, which are tried out at construction to learn what they do to a reading."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch.nn import Module
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.module import by_row, tensors_of
+from torchray.nn import cloud
 from torchray.nn.stage import Stage, need_whole
-from torchray.nn.trials import is_identity, rehearse, study, trial
+from torchray.nn.trials import is_identity, rehearse, study, trial, varied
 from torchray.reading import IMAGE, Description, Reading, axes_of
 
 
@@ -22,7 +24,7 @@ class Foreign(Stage):
         self.module = module.unbound() if isinstance(module, Stage) else module
         self.is_stage = isinstance(module, Stage)
         self.sources: Tensor | None = None  # of each element of the result, if it moves them
-        self.mixes = self.rescales = self.random = False
+        self.mixes = self.rescales = self.random = self.gives_cloud = False
 
     def examine(self, example: Reading) -> Description:
         """In place of `bind`."""
@@ -33,6 +35,11 @@ class Foreign(Stage):
         example = self._taken(example.replace(valid=torch.ones_like(example.valid)))
         described, bare = example.description, _Bare(self.to(example.value.device).module)
         self.random, run = rehearse(bare, example), trial(bare, example)
+        if given.is_cloud and declared is not None and self._keeps_cloud(run, example, declared):
+            self.gives_cloud = True
+            return declared
+        described = described._replace(sources=0)
+        declared = declared if declared is None or declared is given else declared._replace(sources=0)
 
         def kept_values(value: Tensor) -> Tensor:
             """What it loses says nothing of what it does to the rest."""
@@ -65,7 +72,29 @@ class Foreign(Stage):
             described = described.settle().replace(axes=axes_of(found.shape))
             self.mixes |= len(described.outputs) > 1
         described = described.settle() if self.mixes else described
+        self.gives_cloud = given.is_cloud and in_place and found.keeps_unit and not self.mixes
+        if self.gives_cloud:
+            return given
         return described.replace(unit=described.unit if found.keeps_unit else None, miss=found.miss)
+
+    def _keeps_cloud(self, run: Callable[[Reading], Reading], example: Reading, declared: Description) -> bool:
+        """Refuses a stage that moves a cloud's points and leaves their outputs behind."""
+        numbers = torch.arange(example.value.shape[1], dtype=torch.int32, device=example.value.device)[None]
+        points = varied(example.value, example.description).float()
+        result = run(example.replace(value=points, frame={**example.frame, cloud.SOURCE: numbers}))
+        if not declared.is_cloud or result.value.shape != (*result.valid.shape, 3) or result.valid.dim() != 2:
+            return False
+        sources, x = result.frame.get(cloud.SOURCE), result.value[..., 0]
+        follows = sources is not None and sources.shape == result.valid.shape
+        if follows:
+            strays = result.valid & torch.isin(x, points[..., 0]) & (x != points[0, sources.long(), 0])  # type: ignore[union-attr]
+            follows = bool(strays.sum() <= result.valid.sum() / 4)
+        if not follows:
+            raise TorchrayError(
+                f"{type(self.module).__name__} moves a cloud's points and not their labels and sensors; "
+                "move all together, with reading.map"
+            )
+        return True
 
     def allocate(self, envs: int, example: Reading) -> None:
         if isinstance(self.module, Stage):
@@ -84,6 +113,8 @@ class Foreign(Stage):
             value=reading.value.clone(), valid=reading.valid.clone() if self.is_stage else reading.valid
         )
         result = _call(self.module, given, tick)
+        if self.gives_cloud:
+            return cloud.keep(result, result.valid)
         value, valid, has_mask = result.value, result.valid, result.valid is not given.valid
         if self.sources is not None:
             valid = valid if has_mask else self._moved(_spread(reading))
@@ -127,7 +158,9 @@ def _call(module: Module, reading: Reading, tick: Tick) -> Reading:
         if not isinstance(result, Reading):
             raise TorchrayError(f"{name}.step must return a reading, such as reading.replace(value=...)")
         found = result.valid.dtype, list(result.valid.shape)
-        if result.valid is not reading.valid and found != (torch.bool, list(result.value.shape)):
+        of_points = reading.description.is_cloud and result.value.shape == (*result.valid.shape, 3)
+        wanted = torch.bool, list(result.value.shape[: -1 if of_points else None])
+        if result.valid is not reading.valid and found != wanted:
             raise TorchrayError(
                 f"{name}'s mask must be torch.bool {list(result.value.shape)}, as its value is; got {found}"
             )

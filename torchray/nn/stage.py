@@ -127,6 +127,8 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 def need_image(stage: Stage, description: Description) -> tuple[int, int]:
     """Returns its height and width."""
     axes = description.axes
+    if description.sources:
+        need_whole(stage, description)
     if len(axes) < 2 or axes[-2] == "frame" or axes[-1] == "xyz":
         remedy = "put it before Normalize and modules of your own" if axes[-1:] == ("xyz",) else "flatten after it"
         raise TorchrayError(
@@ -139,6 +141,8 @@ def need_image(stage: Stage, description: Description) -> tuple[int, int]:
 
 def need_whole(stage: torch.nn.Module, description: Description) -> None:
     """For a stage that moves or spoils elements, which the other outputs have to follow."""
+    if description.sources:
+        raise TorchrayError(f"{type(stage).__name__} acts on a sensor's own elements; put it before nn.Points")
     if description.settled and len(description.outputs) > 1:
         first, *others = description.outputs
         raise TorchrayError(

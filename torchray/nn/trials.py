@@ -55,7 +55,7 @@ def rehearse(stage: Stage, example: Reading) -> bool:
     envs = next(size for size in range(5, 99) if size not in (*example.value.shape, *shape))
     pixels, frame = ({name: x.expand(envs, *x.shape[1:]) for name, x in part.items()} for part in example[3:5])
     batch = example.replace(valid=example.valid.expand(envs, *example.valid.shape[1:]), pixels=pixels, frame=frame)
-    base = _varied(example.value, example.description).expand(envs, *example.value.shape[1:])
+    base = varied(example.value, example.description).expand(envs, *example.value.shape[1:])
 
     def second_episode(first: float, seed: int = 0, training: bool = False) -> Tensor:
         twin, clock = copy.deepcopy(stage).train(training), Clock(envs).to(device)
@@ -86,7 +86,7 @@ def rehearse(stage: Stage, example: Reading) -> bool:
     return not torch.allclose(second_episode(0.5, 0, True), second_episode(0.5, 1, True))
 
 
-def _varied(like: Tensor, described: Description) -> Tensor:
+def varied(like: Tensor, described: Description) -> Tensor:
     """Values within the sensor's range that all differ."""
     reach = described.reach if described.unit == "m" and described.reach else 1.0
     index = torch.arange(1, like.numel() + 1, dtype=torch.float64, device=like.device).reshape(like.shape)
@@ -118,7 +118,7 @@ def study(function: Callable[[Tensor], Tensor], like: Tensor, described: Descrip
         _seed(seed, like.device)
         return function(value.to(like.dtype))[0]
 
-    count, base = like.numel(), _varied(like, described)
+    count, base = like.numel(), varied(like, described)
     index = torch.arange(count, device=like.device).reshape(like.shape)
     spoilt = math.nan if like.is_floating_point() else 12345
 

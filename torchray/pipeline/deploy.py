@@ -146,7 +146,7 @@ def _check_first(sensor: Sensor) -> None:
 def _check_holes(sensor: Sensor, stages: Sequence[Module], holes: float | None) -> None:
     """A real reading's holes must be able to read what lost returns did in training."""
     source = sensor.source()
-    source.prepare(spoilt=True, posed=True)
+    source.prepare(spoilt=True, posed=True, needs=[name for stage in stages for name in getattr(stage, "needs", ())])
     flow = Flow(copy.deepcopy(stages), source.blank(), 1, flat=sensor.flat)
     for stage, given in zip(flow.stages.values(), flow.descriptions, strict=False):
         noise = getattr(stage, "module", stage)

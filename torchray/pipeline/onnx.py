@@ -53,7 +53,7 @@ def save(stages: Any, path: Path, policy: Policy | None, inputs: Mapping[str, An
         try:
             with torch.no_grad():
                 actions = module.named(*examples.values(), *further.values())[0]
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, IndexError) as error:
             call = ", ".join([*stages.outputs[:-1], *further])
             found = [f"{x.dtype} {list(x.shape)}" for x in (*stages(*examples.values())[:-1], *further.values())]
             raise TorchrayError(f"the call policy({call}) fails on {', '.join(found)}: {error}") from error
