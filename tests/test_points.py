@@ -52,7 +52,7 @@ def frame_of(data, body, heading=False):
 def hits_of(data, mount, directions):
     """Points, normals and geoms in the world."""
     pos, turn = frame_of(data, mount.body)
-    origin, rays = pos + turn @ mount.pos.numpy(), np.reshape(directions, (-1, 3)) @ (turn @ matrix(mount.quat)).T
+    origin, rays = pos + turn @ mount.pos.numpy(), np.asarray(directions).reshape(-1, 3) @ (turn @ matrix(mount.quat)).T
     distance, geom, normal = mj_rays(MODEL, data, origin, rays, max_distance=4)
     return origin + distance[:, None] * rays, normal, geom
 
