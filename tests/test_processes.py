@@ -78,6 +78,10 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
             {"90": ["cull", "place culled", "refit geoms", "refit surface", "camera, variables", "all, variables"]},
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            {"80": ["thin", "farthest", "voxels, dropout", "map tops", "map sums", "map rays", "map cells"]},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_triton_compiles_for_ampere_and_hopper_without_spills(chosen):

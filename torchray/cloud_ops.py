@@ -81,3 +81,8 @@ def occupy(points: Tensor, valid: Tensor, grid: Grid, dice: tuple[Tensor, Tensor
 
 def fuse(maps: Tensor, slots: Tensor, frame: Frame, rules: Rules, kernel: str) -> None:
     _fuse(maps, slots, list(frame), list(rules), kernel)
+
+
+def place_on_cpu(planes: Tensor, *given: Tensor | None) -> None:
+    """For eager steps alone, which would pass over the points seven times. It is no op: a compiler fuses those."""
+    _module("warp", planes, "placing").place(planes, *given)

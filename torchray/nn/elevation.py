@@ -15,7 +15,7 @@ from torchray.errors import TorchrayError
 from torchray.module import by_rows
 from torchray.nn import cloud
 from torchray.nn.points import Points
-from torchray.nn.sampling import OnCloud
+from torchray.nn.sampling import CUBES, OnCloud
 from torchray.reading import POSE, Description, Pose, Reading
 from torchray_kernels.elevation import FOOTPRINT, HEIGHT, PARTS, VARIANCE, Frame, Rules
 from torchray_kernels.reference.elevation import fused
@@ -163,12 +163,14 @@ class ElevationMap(OnCloud):
     def _rays(self, reading: Reading, tick: Tick) -> Tensor:
         if not self.rays:
             return tick.frame.new_full((len(tick.frame), 1), -1)
-        return cloud_ops.thin(reading.value, reading.valid, tick.frame, 1 / self.size, self.rays, self.kernel_at(tick))
+        return cloud_ops.thin(
+            reading.value, reading.valid, tick.frame, 1 / CUBES["voxel"], self.rays, self.kernel_at(tick)
+        )
 
     def _fused(self, frame: Frame, tick: Tick) -> tuple[Tensor, Tensor]:
         """Maps as [envs, values], and where each row's newest starts."""
         slots, rules = tick.frame % 2, Rules(*self._rules)
-        if tick.ledger.simulated:
+        if self.kernel_at(tick) != "reference":
             # Like a history, it writes at once, to the slot that the last step has left free.
             cloud_ops.fuse(self.past_maps, slots, frame, rules, self.kernel)
             return self.past_maps.flatten(1), slots[:, None] * (3 * self.side**2)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchray import rotations
+from torchray import cloud_ops, rotations
 from torchray.ledger import stored_mask
-from torchray.module import BLOCK, differentiated, empty
+from torchray.module import differentiated, empty
 
 
 class Lines(NamedTuple):
@@ -32,8 +32,9 @@ def by_hand(*tensors: Tensor | None) -> bool:
 
 def placed(lines: Sequence[Lines]) -> tuple[Tensor, Tensor]:
     """All points [envs, n, 3], zero where they are not valid, and their mask."""
-    if by_hand(*(part for own in lines for part in own)):
-        return _in_blocks(lines)
+    # A trial and a robot have one environment, and so need no kernel.
+    if by_hand(*(part for own in lines for part in own)) and len(lines[0].value) > 1:
+        return _in_one_pass(lines)
     points, masks = [], []
     for value, valid, pose, stride, start in lines:
         known, turn, pos = _transform(pose)
@@ -53,29 +54,19 @@ def _transform(pose: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return known, rotations.matrix(pose[..., 3:]).permute(0, 2, 3, 1)[..., None], pose[..., :3].mT[..., None]
 
 
-def _in_blocks(lines: Sequence[Lines]) -> tuple[Tensor, Tensor]:
+def _in_one_pass(lines: Sequence[Lines]) -> tuple[Tensor, Tensor]:
     sizes, like = [own.value.shape[1:].numel() for own in lines], lines[0].value
     points = empty((len(like), 3, sum(sizes)), torch.float32, like.device)
     masks = empty((len(like), sum(sizes)), torch.bool, like.device)
-    for own, size, planes, mask in zip(lines, sizes, points.split(sizes, 2), masks.split(sizes, 1), strict=True):
-        planes, mask = planes.unflatten(2, own.value.shape[1:]), mask.unflatten(1, own.value.shape[1:])
-        (known, turn, pos), step = _transform(own.pose), max(BLOCK // 2 // size, 1)
-        torch.mul(own.valid.view(torch.uint8), known[..., None].view(torch.uint8), out=mask.view(torch.uint8))
-        stride, start = (None if x is None else x.movedim(-1, 1) for x in (own.stride, own.start))
-        stride, start = (x.contiguous() if x is not None and len(x) == 1 else x for x in (stride, start))
-        for first in range(0, len(like), step):
-            rows = slice(first, first + step)
-            kept, out = mask[rows, None].view(torch.uint8).float(), planes[rows]
-            # A miss may read as NaN or infinity.
-            local = (own.value[rows, None] * kept).nan_to_num_(0, 0, 0) * _of(stride, rows)
-            if start is not None:
-                local.addcmul_(_of(start, rows), kept)
-            torch.mul(pos[rows], kept, out=out)
-            for k in range(3):
-                out.addcmul_(turn[rows, :, k], local[:, k, None])
+    for own, planes, mask in zip(lines, points.split(sizes, 2), masks.split(sizes, 1), strict=True):
+        known, turn, pos = _transform(own.pose)
+        rows = torch.cat([turn, pos[:, :, None]], 2).flatten(1, 2)[..., 0].mT
+        poses = torch.cat([rows, known[..., None]], 2).float()
+        rays = (None if x is None else _in_planes(x).expand(len(like), -1, -1) for x in own[3:])
+        cloud_ops.place_on_cpu(planes, mask, own.value.float().flatten(1), own.valid.flatten(1), poses, *rays)
     return points.mT, masks
 
 
-def _of(rays: Tensor | None, rows: slice) -> Tensor:
-    assert rays is not None
-    return rays if len(rays) == 1 else rays[rows]
+def _in_planes(rays: Tensor) -> Tensor:
+    rays = rays.float().flatten(1, 2)
+    return rays.mT.contiguous().mT if len(rays) == 1 else rays

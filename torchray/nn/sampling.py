@@ -17,7 +17,7 @@ from torchray.reading import Description, Reading
 from torchray_kernels.clouds import Grid
 
 # For each method, the side of the cubes that it takes one point from. iDP3 has the 5 mm.
-CUBES = {"farthest": 0.001, "voxel": 0.005, "random": None}
+CUBES = {"farthest": 0.001, "voxel": 0.005, "random": 0.0}
 # One program of the CUDA kernel holds them all in its registers.
 MAX_CANDIDATES = 2**15
 # The CPU's kernel counts cells in float32.
@@ -32,7 +32,8 @@ class OnCloud(Stage):
         self.kernel = checks.choice("kernel", kernel, KERNELS)
 
     def kernel_at(self, tick: Tick) -> str:
-        return self.kernel if tick.ledger.simulated else "reference"
+        """A trial at construction has no poses. It may be on the CPU, when the kernel is for another device."""
+        return self.kernel if tick.ledger.simulated and tick.poses is not None else "reference"
 
     def forward(self, x: Tensor, reset: Tensor | None = None) -> Tensor:
         raise TorchrayError(f"{type(self).__name__} takes a cloud with its mask, so it works only in a Pipeline")
@@ -72,7 +73,7 @@ class SamplePoints(OnCloud):
         return description
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
-        salt, scale = (tick.frame, 0.0) if self.size is None else (torch.zeros_like(tick.frame), 1 / self.size)
+        salt, scale = (tick.frame, 0.0) if not self.size else (torch.zeros_like(tick.frame), 1 / self.size)
         chosen = cloud_ops.thin(reading.value, reading.valid, salt, scale, self._drawn, self.kernel_at(tick))
         if self.method == "farthest":
             chosen = cloud_ops.farthest(reading.value, chosen, self.n, self.kernel_at(tick))

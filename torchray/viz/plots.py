@@ -115,6 +115,7 @@ def plot_points(points: Any, *, valid: Any = None, labels: Any = None, names: Ma
     perspective.scatter(x, y, z, c=shade, depthshade=False, **style)
     perspective.set(xlabel="x", ylabel="y")
     perspective.set_aspect("equal")
+    perspective.locator_params(nbins=4)
     perspective.locator_params(axis="z", nbins=2)
     perspective.view_init(elev=30, azim=-150)
     if not marks:

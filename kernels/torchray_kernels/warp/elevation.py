@@ -6,7 +6,6 @@ from torch import Tensor
 from torchray_kernels.elevation import LEAST_VARIANCE, PARTS, RAY_MARGIN, Frame, Rules
 from torchray_kernels.warp.lanes import (
     PACKET,
-    RUN,
     Lanes,
     absolute,
     at_most,
@@ -27,7 +26,6 @@ from torchray_kernels.warp.memory import (
     Memory,
     gather,
     load_lanes,
-    load_strided,
     load_vec3,
     part,
     put_lanes,
@@ -38,7 +36,17 @@ from torchray_kernels.warp.memory import (
     word,
 )
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.rows import Packet, append, inside, load_flags, load_points, long_word, row_of, run_rows
+from torchray_kernels.warp.rows import (
+    Packet,
+    append,
+    inside,
+    load_flags,
+    load_points,
+    load_run,
+    long_word,
+    row_of,
+    run_rows,
+)
 
 wp.set_module_options({"enable_backward": False, "fuse_fp": False})
 
@@ -140,7 +148,7 @@ def placed_point(p: wp.vec3, placing: Memory) -> wp.vec3:
 @wp.func
 def sources_of(source: Memory, sources: Memory, at: int, n: int, spare: Memory) -> Packet:
     """Its mask is of the points that are new."""
-    numbers = load_strided(source, at * source.item_stride, RUN, source.item_stride, n)
+    numbers = load_run(source, at * source.item_stride, source.item_stride, n)
     own = word(source, at * source.item_stride)
     same = with_bits(numbers, -1, own)
     if (less_as_ints(numbers, same) | less_as_ints(same, numbers)) == 0:

@@ -7,8 +7,8 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from torchray_kernels.warp.lanes import PACKET, RUN, Lanes, at_most, less, snippet, struct
-from torchray_kernels.warp.memory import Memory, load_axis, load_strided
+from torchray_kernels.warp.lanes import PACKET, Lanes, at_most, less, snippet, struct
+from torchray_kernels.warp.memory import Memory
 from torchray_kernels.warp.threads import available_threads, compiled
 
 # Fewer points or cells do not repay waking a thread.
@@ -31,26 +31,42 @@ def row_of(memory: Memory, env: int, item_bytes: int) -> Memory:
 
 
 _FLAGS = """assert(at >= 0 && at + n <= memory.size); char* p = (char*)memory.address + at;
-typedef char C __attribute__((ext_vector_type(16))); C x = 0;
-if (n == 16) __builtin_memcpy(&x, p, 16); else for (int k = 0; k < n; ++k) x[k] = p[k];
-return __builtin_bit_cast(Bits, __builtin_convertvector(x != 0, B));"""
+typedef char C __attribute__((ext_vector_type(16))); C x; int mask = 0;
+if (n == 16) { __builtin_memcpy(&x, p, 16); return __builtin_bit_cast(Bits, __builtin_convertvector(x != 0, B)); }
+#pragma clang loop unroll(disable) vectorize(disable)
+for (int k = 0; k < n; ++k) mask |= (p[k] != 0) << k;
+return mask;"""
 
 
 @wp.func_native(snippet(Lanes, _FLAGS))
 def load_flags(memory: Memory, at: int, n: int) -> int: ...
 
 
+# The slow way is kept small, so that the compiler inlines it.
+_RUN = """assert(at >= 0 && at + (n - 1) * stride < memory.size); float* p = (float*)memory.address + at; F x;
+if (__builtin_expect(n == 16 && stride == 1, 1)) __builtin_memcpy(&x, p, 64);
+else {
+    float slow[16];
+#pragma clang loop unroll(disable) vectorize(disable)
+    for (int k = 0; k < 16; ++k) slow[k] = p[(k < n ? k : 0) * stride];
+    __builtin_memcpy(&x, slow, 64);
+}
+return __builtin_bit_cast(V, x);"""
+
+
+@wp.func_native(snippet(Lanes, _RUN))
+def load_run(memory: Memory, at: int, stride: int, n: int) -> Lanes:
+    """The lanes past `n` repeat the first."""
+
+
 @wp.func
 def load_points(points: Memory, at: int, n: int, valid: int) -> Packet:
+    """Fast where each coordinate lies in a plane of its own, as a cloud's do."""
     start = at * points.item_stride
-    if n == PACKET and points.item_stride == 3 and points.axis_stride == 1:
-        return Packet(
-            load_axis(points, start, RUN, 0), load_axis(points, start, RUN, 1), load_axis(points, start, RUN, 2), valid
-        )
     return Packet(
-        load_strided(points, start, RUN, points.item_stride, n),
-        load_strided(points, start + points.axis_stride, RUN, points.item_stride, n),
-        load_strided(points, start + 2 * points.axis_stride, RUN, points.item_stride, n),
+        load_run(points, start, points.item_stride, n),
+        load_run(points, start + points.axis_stride, points.item_stride, n),
+        load_run(points, start + 2 * points.axis_stride, points.item_stride, n),
         valid,
     )
 
