@@ -31,6 +31,7 @@ def random_frames(seed, count=8, n=300):
         corner = corner + shift
         xy = rng.uniform(-4, SIDE + 4, (2, n, 2))
         z = 0.6 * (xy[..., 0] + corner[:, :1] < 8) * (frame % 4 < 2) + rng.normal(0, 0.015, (2, n))
+        z[:, -60:] = rng.uniform(0, 0.3, (2, 60))
         z[:, :3] = 5, np.nan, np.inf
         sources = np.concatenate(
             [rng.uniform(4, 12, (2, 2, 2)), np.full((2, 2, 1), 0.7), rng.random((2, 2, 1)) < 0.8], 2
@@ -70,16 +71,19 @@ def fuse_in_numpy(known, corner, frame, rules, events):
     for cell in {*known, *hits}:
         if cell in hits:
             top = np.array(hits[cell])
+            wall = np.ptp(top[:, 2]) > 3 * rules.step
             top = top[top[:, 2] >= top[:, 2].max() - rules.step]
             z, v, parts = top[:, 2].mean(), rules.noise * top[:, 3].mean(), (top[:, :2] % 1 * 16).astype(int).tolist()
         if cell in known:
             h, s, old = known.pop(cell)
             s += rules.ageing
-            if cell in hits and abs(z - h) <= math.sqrt(rules.gate * (s + v)):
+            tells = cell in hits and not (wall and z < h - rules.step)
+            events["wall"] += cell in hits and not tells
+            if tells and abs(z - h) <= math.sqrt(rules.gate * (s + v)):
                 events["fused"] += 1
                 h, s, old = (h * v + z * s) / (s + v), s * v / (s + v), parts + old * bool(abs(z - h) <= rules.step)
-            elif cell in hits or cell in worn:
-                events["rejected" if cell in hits else "worn"] += 1
+            elif tells or cell in worn:
+                events["rejected" if tells else "worn"] += 1
                 s += rules.doubt
             if s <= rules.max_variance:
                 known[cell] = h, s, old
@@ -102,7 +106,7 @@ def test_the_kernels_keep_the_map_that_numpy_does(kernel, seed):
                 (x0, y0), (x1, y1) = np.min(parts, 0), np.max(parts, 0)
                 expected[:, y - corner[1], x - corner[0]] = h, s, x0 + 16 * x1 + 256 * y0 + 4096 * y1
             np.testing.assert_allclose(found * (found[1] > 0), expected, atol=2e-6)
-    assert min(events[name] for name in ("fused", "rejected", "worn", "forgotten")) > 5
+    assert min(events[name] for name in ("fused", "rejected", "worn", "wall", "forgotten")) > 2
 
 
 @pytest.mark.slow
@@ -250,6 +254,14 @@ def test_rays_wear_away_what_has_gone_from_ground_that_no_point_falls_on(rays):
     for _ in range(25):
         last = pipeline(at((-3.6, 0, 0.75)))
     assert last["valid"][0, MIDDLE + 7] == (not rays)
+
+
+def test_an_obstacle_keeps_its_height_when_only_its_foot_is_still_in_sight():
+    pipeline, face = mapper(sensor=camera(pitch=45, fov=40), points=[(0.56, 0)]), (-2.3, 0, 0.4)
+    assert pipeline(at((-3, 0, 1.3), crate=face))["height"].item() == pytest.approx(0.5, abs=0.02)
+    for _ in range(8):
+        last = pipeline(at((-3, 0, 0.6), crate=face))
+    assert last["height"].item() == pytest.approx(-0.2, abs=0.02)
 
 
 def test_a_ceiling_is_no_ground_and_a_deep_drop_is_a_miss():

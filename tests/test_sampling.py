@@ -159,6 +159,15 @@ def test_farthest_points_of_a_small_cloud_are_exact_and_those_of_a_large_one_cov
     assert gap(sample(30)) < min(1.5 * gap(exact), gap(sample(30, "random")))
 
 
+def test_a_batch_has_the_very_points_that_one_robot_has():
+    """One is placed by a kernel and the other in torch. A last digit could change every sample."""
+    beams = torchray.patterns.Beams([[0.1, 0.7, -0.3] * 7], -0.6, origins=np.linspace(0, 0.1, 63).reshape(1, 21, 3))
+    sensors = [*cameras(), torchray.Lidar(SCENE, torchray.Mount("torso"), beams, max_distance=5)]
+    one = torchray.Pipeline(sensors, nn.Points(frame="torso"), num_envs=1)(state()[:1])
+    assert one["valid"][0, -21:].all()
+    assert torch.equal(observe(sensors=sensors)(state())["point"][:1], one["point"])
+
+
 def test_random_points_change_with_each_frame_and_not_between_frames():
     pipeline = observe(nn.SamplePoints(20, "random"), sensors=cameras(num_envs=3, period=2))
     first, held, second = (pipeline(state())["point"][0] for _ in range(3))

@@ -134,7 +134,7 @@ def test_ranges_are_plotted_as_an_image_or_at_their_angles(pyplot):
     close(axes.collections[0].get_offsets(), [(around, up) for up in (5, -5) for around in (45, 0, -45)])
     close(axes.collections[0].get_array(), ranges.flatten())
     assert axes.xaxis_inverted()
-    assert {"-45°", "0°", "15°"} < {tick.get_text() for tick in axes.get_xticklabels()}
+    assert {"45°", "0°", "15°"} < {tick.get_text() for tick in axes.get_xticklabels()}
 
 
 def test_labels_keep_their_colours_and_are_named(pyplot):

@@ -16,6 +16,8 @@ HEIGHT, VARIANCE, FOOTPRINT = range(3)
 PARTS = 16
 # A ray wears no cell within this many of its end, where noise alone would put it under the surface.
 RAY_MARGIN = 2.0
+# Points that span this many steps in one cell are on a wall, which may go on above what the sensor sees of it.
+WALL_STEPS = 3.0
 # Of a point at its sensor. A cell that is seen must not have the variance 0.
 LEAST_VARIANCE = 1e-8
 

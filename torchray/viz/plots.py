@@ -159,6 +159,7 @@ def plot_voxels(occupancy: Any, low: Sequence[float], high: Sequence[float]) -> 
     perspective.locator_params(nbins=4)
     perspective.view_init(elev=30, azim=-150)
     figure.colorbar(shown, ax=above, label="highest cell, m")
+    figure.get_layout_engine().set(wspace=0.12)
     return figure
 
 

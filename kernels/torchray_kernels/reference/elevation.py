@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchray_kernels.elevation import LEAST_VARIANCE, PARTS, RAY_MARGIN, Frame, Rules
+from torchray_kernels.elevation import LEAST_VARIANCE, PARTS, RAY_MARGIN, WALL_STEPS, Frame, Rules
 
 
 def _placed(points: Tensor, placing: Tensor) -> list[Tensor]:
@@ -57,7 +57,9 @@ def fused(before: Tensor, frame: Frame, rules: Rules) -> Tensor:
         return torch.full_like(height, first).scatter_reduce(1, cells, values, how)
 
     # Where a cell holds a wall or the edge of a step, only its top counts.
-    cells = torch.where(z >= reduced(z, "amax", -math.inf).gather(1, cells) - rules.step, cells, side * side)
+    below = reduced(z, "amax", -math.inf).gather(1, cells) - z
+    wall = reduced((below > WALL_STEPS * rules.step).float(), "sum", 0) > 0
+    cells = torch.where(below <= rules.step, cells, side * side)
     count = reduced(torch.ones_like(z), "sum", 0)
     squares = (frame.points - sources[..., :3]).square().sum(-1)
     hit, count = count > 0, count.clamp(min=1)
@@ -65,8 +67,9 @@ def fused(before: Tensor, frame: Frame, rules: Rules) -> Tensor:
 
     seen, rise = variance > 0, level - height
     variance = torch.where(seen, variance + rules.ageing, 0)
-    agrees = hit & seen & (rise * rise <= rules.gate * (variance + error))
-    doubted = seen & ~agrees & (hit | _worn(height, frame, side, rules))
+    tells = hit & ~(wall & (rise < -rules.step))
+    agrees = tells & seen & (rise * rise <= rules.gate * (variance + error))
+    doubted = seen & ~agrees & (tells | _worn(height, frame, side, rules))
     gain = variance / (variance + error)
     variance = torch.where(agrees, gain * error, torch.where(doubted, variance + rules.doubt, variance))
     variance = torch.where(variance > rules.max_variance, 0, variance)

@@ -11,7 +11,8 @@ from torchray_kernels.triton.launch import Launch, Launcher, run
 
 PARTS, RAY_MARGIN, LEAST_VARIANCE = map(tl.constexpr, (elevation.PARTS, elevation.RAY_MARGIN, elevation.LEAST_VARIANCE))
 # Of `sums`, for the points near each cell's top. `bits` has one for each column and row of the cell that they lie in.
-LEVEL, SQUARES, COUNT, WORN, PLANES = map(tl.constexpr, range(5))
+LEVEL, SQUARES, COUNT, WALL, WORN, PLANES = map(tl.constexpr, range(6))
+WALL_STEPS = tl.constexpr(elevation.WALL_STEPS)
 CELLS = 256
 
 
@@ -67,8 +68,10 @@ def gather_points(
     if sums is None:
         tl.atomic_max(tops + env * cells + cell, z, good, sem="relaxed")
     else:
-        good &= z >= tl.load(tops + env * cells + cell, good, 0.0) - step
+        below = tl.load(tops + env * cells + cell, good, 0.0) - z
         own, dx, dy, dz = sums + env * PLANES * cells + cell, px - ox, py - oy, pz - oz
+        tl.store(own + WALL * cells, 1.0, good & (below > WALL_STEPS * step))
+        good &= below <= step
         tl.atomic_add(own + LEVEL * cells, z, good, sem="relaxed")
         tl.atomic_add(own + SQUARES * cells, dx * dx + dy * dy + dz * dz, good, sem="relaxed")
         tl.atomic_add(own + COUNT * cells, tl.full(z.shape, 1.0, tl.float32), good, sem="relaxed")
@@ -140,9 +143,10 @@ def update_cells(
     level = tl.div_rn(tl.load(own + LEVEL * cells), count)
     error = tl.load(own + SQUARES * cells) / count * noise + LEAST_VARIANCE
     rise, variance = level - height, tl.where(seen, variance + ageing, 0.0)
-    agrees = hit & seen & (rise * rise <= gate * (variance + error))
+    tells = hit & ((tl.load(own + WALL * cells) == 0) | (rise >= -step))
+    agrees = tells & seen & (rise * rise <= gate * (variance + error))
     gain = variance / (variance + error)
-    variance = tl.where(agrees, gain * error, tl.where(seen & (hit | worn), variance + doubt, variance))
+    variance = tl.where(agrees, gain * error, tl.where(seen & (tells | worn), variance + doubt, variance))
     variance = tl.where(variance > max_variance, 0.0, variance)
     starts = hit & (variance == 0) & (error <= max_variance)
     widens, old = agrees & ~starts & (tl.abs(rise) <= step), footprint.to(tl.int32)

@@ -3,7 +3,7 @@
 import warp as wp
 from torch import Tensor
 
-from torchray_kernels.elevation import LEAST_VARIANCE, PARTS, RAY_MARGIN, Frame, Rules
+from torchray_kernels.elevation import LEAST_VARIANCE, PARTS, RAY_MARGIN, WALL_STEPS, Frame, Rules
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
@@ -51,8 +51,9 @@ from torchray_kernels.warp.rows import (
 wp.set_module_options({"enable_backward": False, "fuse_fp": False})
 
 # A thread's planes, a word for each cell: the highest point; of those near it, the sums of their heights and of their
-# squared distances, their count, and a bit for each column and row of the cell that they lie in; whether a ray passed.
-TOP, LEVEL, SQUARES, COUNT, BITS, WORN, PLANES = range(7)
+# squared distances, their count, and a bit for each column and row of the cell that they lie in. Then whether
+# it has a wall, and whether a ray passed under it.
+TOP, LEVEL, SQUARES, COUNT, BITS, WALL, WORN, PLANES = range(8)
 # Its lists, a word for each point on the map.
 CELL, Z, SQUARE, BIT, LISTS = range(5)
 
@@ -214,7 +215,9 @@ def sum_points(lists: Memory, found: int, planes: Memory, plane: int, step: floa
         cell = word(lists, CELL * room + i)
         z = real(lists, Z * room + i)
         # Points below the top go to a spare cell, which saves a branch.
-        cell = wp.where(z >= real(planes, TOP * plane + cell) - step, cell, plane - 1)
+        below = real(planes, TOP * plane + cell) - z
+        put_real(planes, WALL * plane + wp.where(below > WALL_STEPS * step, cell, plane - 1), 1.0)
+        cell = wp.where(below <= step, cell, plane - 1)
         add_to(planes, LEVEL * plane + cell, z)
         add_to(planes, SQUARES * plane + cell, real(lists, SQUARE * room + i))
         add_to(planes, COUNT * plane + cell, 1.0)
@@ -271,9 +274,10 @@ def update_cells(call: Fuse, after: Memory, planes: Memory, plane: int) -> None:
         level = load_lanes(planes, LEVEL * plane + at) / number
         error = load_lanes(planes, SQUARES * plane + at) / number * call.noise + LEAST_VARIANCE
         rise = level - height
-        agrees = hit & seen & at_most(rise * rise, (variance + error) * call.gate)
+        tells = hit & ~(less(0.0, load_lanes(planes, WALL * plane + at)) & less(rise, -call.step))
+        agrees = tells & seen & at_most(rise * rise, (variance + error) * call.gate)
         gain = variance / (variance + error)
-        variance = select(agrees, gain * error, select(seen & (hit | worn), variance + call.doubt, variance))
+        variance = select(agrees, gain * error, select(seen & (tells | worn), variance + call.doubt, variance))
         variance = select(less(call.max_variance, variance), 0.0, variance)
         starts = hit & ~less(0.0, variance) & at_most(error, call.max_variance)
         footprint = load_lanes(after, 2 * cells + at)
