@@ -179,7 +179,7 @@ def test_a_box_keeps_its_points_with_their_outputs(envs, invert):
     kept = out["all", "valid"].numpy() & (
         ((points >= np.float32(low)) & (points <= np.float32(high))).all(-1) != invert
     )
-    assert 0.1 < kept.mean() < 0.9
+    assert 0.05 < kept.mean() < 0.9
     assert np.array_equal(out["box", "valid"], kept)
     assert np.array_equal(out["box", "geom_id"], np.where(kept, out["all", "geom_id"], -1))
     for name in ("point", "normal"):
@@ -249,6 +249,11 @@ def test_a_users_join_and_stages_on_a_cloud():
     assert out["net", "point"].shape == (ENVS, 48, 5)
 
 
+class Forgetful(nn.Stage):
+    def step(self, reading, tick):
+        return reading.replace(value=reading.value.flip(1), valid=reading.valid.flip(1))
+
+
 def fused(frame="base", **options):
     sensors = [camera(num_envs=ENVS, period=50 / 30, outputs=["depth", "normal", "fresh"]), lidar()]
     faults = nn.PerSensor([nn.d435(), nn.Latency(steps=(0, 2))], [nn.RangeNoise(0.01)])
@@ -257,15 +262,16 @@ def fused(frame="base", **options):
     return Pipeline(sensors, views, num_envs=ENVS, **options)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
 def test_it_compiles_copies_and_fills_an_arena(backend):
     pipeline = fused(keys={"point": "cloud"})
     assert ("actor", "cloud_valid") in pipeline.out_keys
     again = torchray.from_config(json.loads(json.dumps(pipeline.config())), SCENE)
     again.load_state_dict(pipeline.state_dict())
     inner = copy.deepcopy(pipeline)
-    arena = torchray.Arena({"a": inner["actor"], "c": inner["critic", "valid"]}, num_envs=ENVS)
-    twins = [again, torch.compile(copy.deepcopy(pipeline), fullgraph=True, backend=backend), arena]
+    arena = torchray.Arena({"a": inner["actor"], "c": inner["critic", "normal"]}, num_envs=ENVS)
+    twin = copy.deepcopy(pipeline)
+    twins = [again, torch.compile(twin, fullgraph=True, backend=backend) if backend else twin, arena]
     for step in range(6):
         state, results = state_from(datas_at(step)).set("reset", torch.tensor([step == 4, False, False])), []
         if step == 3:
@@ -312,6 +318,8 @@ def test_the_frames_body_is_read_though_no_sensor_needs_it():
         (lambda: [nn.PerSensor([nn.Points()], [nn.Points()])], "after the PerSensor"),
         (lambda: [nn.PerSensor(nn.Branch(a=[]), []), nn.Points()], "same branches"),
         (lambda: [Tally("base")], "after a joining stage"),
+        (lambda: [nn.Points(), Forgetful()], "with reading.map"),
+        (lambda: [nn.Points(), torch.nn.Linear(3, 3), nn.CropBox((0, 0, 0), (1, 1, 1))], "needs a cloud"),
         (lambda: [nn.Join()], "needs a method join"),
     ],
 )

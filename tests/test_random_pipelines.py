@@ -79,6 +79,33 @@ def random_pipeline(seed):
     return Pipeline(sensors, *stages, num_envs=ENVS), shaky
 
 
+def random_cloud_pipeline(seed):
+    """Its branches have a cloud, and what the stages on clouds make of it."""
+    rng = random.Random(seed)
+    sensors = [random_sensor(rng, name, seed % 3 == 0) for name in "abc"[: rng.randint(1, 3)]]
+    own = nn.PerSensor(*(random_stages(rng, True, rng.randint(0, 2)) for _ in sensors))
+    frame = rng.choice(["world", "carrier"])
+    points = nn.Points(frame, heading=frame != "world" and rng.random() < 0.5, frames=rng.randint(1, 2), moved=True)
+    low, high = (-4, -4, -5), (4, 4, 3)
+    on_clouds = [
+        lambda: nn.CropBox(low, (2, 3, 3)),
+        lambda: nn.SamplePoints(40, rng.choice(["farthest", "voxel", "random"])),
+        lambda: nn.Latency(steps=(0, 2)),
+        lambda: nn.Freeze(0.3, frames=(1, 2)),
+    ]
+    ends = nn.Branch(
+        cloud=[nn.History(rng.randint(1, 2))],
+        grid=[nn.Voxels(low, high, size=1.0, dropout=0.2), nn.History(2)],
+        map=[
+            nn.ElevationMap(
+                patterns.grid(size=(2, 2), resolution=0.5), frame="carrier", max_distance=9, size=0.5, drift=0.01
+            )
+        ],
+    )
+    stages = [rng.choice(on_clouds)() for _ in range(rng.randint(0, 2))]
+    return Pipeline(sensors, own, points, *stages, ends, num_envs=ENVS), TOP * (frame != "world")
+
+
 def states_of(seed):
     resets = torch.rand(STEPS, ENVS, generator=torch.Generator().manual_seed(seed)) < 0.15
     return [
@@ -133,9 +160,7 @@ def assert_whole(outputs, resets, shaky):
     assert outputs["fresh"][resets].all()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_output_is_whole_and_copies_agree(seed):
-    (pipeline, shaky), states = random_pipeline(seed), states_of(seed)
+def agreed_rollout(pipeline, states):
     config = yaml.safe_load(yaml.safe_dump(json.loads(json.dumps(pipeline.config(), allow_nan=False))))
     start = rollout(pipeline, states[:6])
     twins = copy.deepcopy(pipeline), pickle.loads(pickle.dumps(pipeline))
@@ -146,8 +171,47 @@ def test_every_output_is_whole_and_copies_agree(seed):
     assert_agree(rollout(torchray.from_config(config, SCENE), states), expected)
     for key, spec in pipeline.specs.items():
         assert (expected[key].shape[2:], expected[key].dtype) == spec
+    return expected
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_output_is_whole_and_copies_agree(seed):
+    (pipeline, shaky), states = random_pipeline(seed), states_of(seed)
+    expected = agreed_rollout(pipeline, states)
     for nest in {key[:-1] for key in pipeline.out_keys}:
         assert_whole(expected[nest], torch.stack(states)["reset"], shaky)
+
+
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 16))])
+def test_joined_sensors_show_their_own_episode_and_copies_agree(seed):
+    (pipeline, origin), states = random_cloud_pipeline(seed), states_of(seed)
+    ring, outputs = torchray.FrameRing(copy.deepcopy(pipeline)), agreed_rollout(pipeline, states)
+    for step, state in enumerate(states):
+        torch.manual_seed(step)
+        with ring.produce(state) as frame:
+            assert all(torch.equal(frame[key], outputs[step][key]) for key in pipeline.out_keys)
+    points, ids, valid = (outputs["cloud", name].flatten(2, 3) for name in ("point", "body_id", "valid"))
+    assert torch.equal(ids >= 0, valid)
+    assert not points[~valid].any()
+    assert outputs["grid", "occupancy"].any()
+    if seed % 3 == 0:  # the mounts' errors tilt the cloud
+        return
+    z, on_slab, now = points[..., 2] + origin, ids == SLAB, torch.arange(STEPS)[:, None, None]
+    started = (now * torch.stack(states)["reset"][..., None]).cummax(0).values
+    taken = ((z - slab_height(0)) / RISE).round()
+    assert on_slab.any()
+    close(z[valid], (slab_height(taken) * on_slab)[valid], 0.012)
+    assert ((taken >= started) & (taken <= now))[on_slab].all()
+    ground = TOP - outputs["map", "height"]
+    of_episode = (ground > slab_height(started) - 0.1) & (ground < slab_height(now) + 0.02)
+    assert (of_episode | (ground.abs() < 0.02))[outputs["map", "valid"]].all()
+
+
+@pytest.mark.slow
+def test_joined_sensors_compile():
+    (pipeline, _), states = random_cloud_pipeline(5), states_of(5)
+    compiled = torch.compile(copy.deepcopy(pipeline), fullgraph=True, backend="aot_eager")
+    assert_agree(rollout(compiled, states), rollout(pipeline, states), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ class Flow(DeviceModule):
         A branch that stops at a joining stage gives its reading.
         """
         stages: list[Any] = list(self.stages.values()) if self._runs else []
-        first = reading.description.outputs[0]
+        first = self.descriptions[-1].outputs[0]
         for start, stop in self._runs:
             if start == self._direct and into is not None:
                 targets = {"value" if name == first else name: target for (name,), target in into.items()}

@@ -31,8 +31,8 @@ class Join(Stage):
     body: str | int | None = None
 
     def bind_all(self, descriptions: Sequence[Description]) -> Description:
-        """In place of `bind`."""
-        return descriptions[0].settle().replace(outputs=descriptions[0].outputs[:1])
+        """In place of `bind`. By default the result is like the first sensor's value, with no other outputs."""
+        return descriptions[0].replace(outputs=(descriptions[0].quantity,), settled=True, images=(), optics=None)
 
     def join(self, readings: Sequence[Reading], tick: Tick) -> Reading:
         """In place of `step`."""
