@@ -8,7 +8,6 @@ from torch import Tensor
 from torchray import checks
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
-from torchray.ledger import stored_mask
 from torchray.nn.holes import NEAREST
 from torchray.nn.noise import Noise, depth_of
 from torchray.nn.stage import need_image
@@ -59,9 +58,18 @@ class StereoShadows(Noise):
         # Where each pixel lies in the right image. A miss is infinitely far, and hides nothing.
         inverse = torch.where(valid, depth.clamp(min=NEAREST).reciprocal_(), 0)
         there = torch.add(columns, inverse, alpha=-optics.focal_length * self.baseline)
-        leftmost = there.flip(-1).cummin(-1).values.flip(-1)
-        hidden = torch.maximum(there - leftmost, -there) > 0
-        return reading.lose(stored_mask(valid & hidden), self.fill)
+        # Below zero if a pixel on its right lies further left there, or if it lies outside that image.
+        room = (_least_to_the_right(there) - there).clamp_(max=there)
+        return reading.lose(valid & (room < 0), self.fill)
+
+
+def _least_to_the_right(x: Tensor) -> Tensor:
+    """By windows that double, which are vectorised; `cummin` takes four times as long."""
+    passes = math.ceil(math.log2(x.shape[-1]))
+    x = torch.nn.functional.pad(x, (0, 2**passes - 1), value=math.inf)
+    for shift in (2**n for n in range(passes)):
+        x = torch.minimum(x[..., :-shift], x[..., shift:])
+    return x
 
 
 class LateralJitter(Noise):
@@ -95,7 +103,7 @@ class LateralJitter(Noise):
 
         # One gather moves the mask along with the values.
         taken = moved(torch.where(valid, depth, math.inf))
-        lost = stored_mask(valid & (taken == math.inf))
+        lost = valid & (taken == math.inf)
         if depth is not value:
             taken = taken.nan_to_num(posinf=0) / torch.where(valid, reading.pixels["cosine"], 1)
         pixels = {name: reading.each_axis(moved, x) if name in OF_SURFACE else x for name, x in reading.pixels.items()}
@@ -106,5 +114,5 @@ class LateralJitter(Noise):
         bits, length = tick.dice.bits(like.shape[1:]).float(), like.shape[axis]
         place = torch.arange(length, dtype=torch.float32, device=like.device).view(length, *[1] * (-1 - axis))
         for chance in self._within:
-            place = (bits * (2.0**-31 / chance)).clamp_(-1, 1).trunc_().add_(place)
+            place = (bits * (2.0**-32 / chance)).round_().clamp_(-1, 1).add_(place)
         return place.clamp_(0, length - 1)
