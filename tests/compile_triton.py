@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 import torchray
 from torchray.ops import OUTPUTS
 from torchray_kernels.query import GeomRefit, Hits, Poses, Rays, SurfaceRefit
+from torchray_kernels.triton import stereo
 from torchray_kernels.triton.launch import refit_geoms, refit_surface, trace
 from torchray_kernels.triton.plan import DEFAULT, using
 
@@ -88,6 +89,13 @@ def launches():
     }
 
 
+def stereo_launches():
+    value, valid, found = torch.zeros(2, 36, 64), torch.ones(2, 36, 64, dtype=torch.bool), []
+    stereo.shadow(value, valid, value, 1.0, 0.5, 1e-4, 2.0, found.append)
+    stereo.jitter(value, valid, value.int(), [20000, 30000], 2.0, found.append)
+    return dict(zip(("shadows", "jitter"), found, strict=True))
+
+
 def resources(launch):
     compiled = launch.kernel.warmup(*launch.arguments, grid=(launch.programs,), **launch.options)
     with tempfile.TemporaryDirectory() as folder:
@@ -107,6 +115,6 @@ if __name__ == "__main__":
     args, found = parser.parse_args(), {}
     for capability in args.capabilities:
         triton.runtime.driver.set_active(CompileOnlyDriver(capability))
-        by_name = launches()
+        by_name = launches() | stereo_launches()
         found |= {f"sm_{capability} {name}": resources(by_name[name]) for name in args.only or by_name}
     print(json.dumps(found, indent=1))

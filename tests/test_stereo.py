@@ -7,7 +7,7 @@ import torch
 from scipy.stats import norm
 from tensordict import TensorDict
 
-from torchray import DepthCamera, Mount, Orthographic, Pinhole, Pipeline, Scene, TorchrayError, nn
+from torchray import DepthCamera, Mount, Orthographic, Pinhole, Pipeline, Scene, TorchrayError, nn, stereo_ops
 
 BASELINE, WIDTH, HEIGHT = 0.1, 96, 8
 LENS, EYE = Pinhole(width=WIDTH, height=HEIGHT, fx=80, fy=20, cx=45, cy=4), Mount("world")
@@ -39,7 +39,7 @@ def test_shadows_are_what_the_other_imager_cannot_see(seed, first):
     ways = points - imager
     reached = np.array([[mujoco.mj_ray(model, data, imager, way, None, True, -1, geom) for way in row] for row in ways])
     hidden = (reached < 0.999) | (LENS.cx - LENS.fx * ways[..., 1] / ways[..., 0] < 0)
-    lost = ~seen(model, nn.StereoShadows(BASELINE), outputs=[first])["valid"][0, 0].numpy()
+    lost = ~seen(model, nn.StereoShadows(BASELINE), outputs=[first], envs=2)["valid"][1, 0].numpy()
     assert not (lost & ~hidden).any()
     # An object's edge lies between two pixels, so a band may lack its leftmost.
     assert not (hidden & ~lost)[:, 1:][hidden[:, :-1]].any()
@@ -67,6 +67,19 @@ def test_the_d435_loses_the_band_of_the_closed_form():
     assert (valid == (torch.arange(WIDTH) >= 80 * 0.05 / 0.5)).all()
     alone = nn.StereoShadows(0.05, focal_length=80)(torch.full((1, 1, HEIGHT, WIDTH), 0.5))
     assert torch.equal(alone[0, 0] > 0, valid)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 5, 37), (3, 1, 1), (2, 1, 70)])
+def test_the_kernels_are_their_twins(shape, kernel):
+    valid, bits = torch.rand(shape) < 0.8, torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+    depth = torch.where(valid, 0.1 + torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]), torch.nan)
+    for op, given, numbers in (
+        (stereo_ops.shadow, depth, (0.9, 2.5, 0.2, -1)),
+        (stereo_ops.jitter, bits, ((9000, 25000), -1)),
+    ):
+        found = op(*(x.to(kernel.device) for x in (2 * depth, valid, given)), *numbers, kernel=kernel.name)
+        expected = op(2 * depth, valid, given, *numbers, kernel="reference")
+        torch.testing.assert_close(found, expected, equal_nan=True, check_device=False, rtol=0, atol=0)
 
 
 class Flip(torch.nn.Module):

@@ -1,17 +1,18 @@
 """What a stereo camera gets wrong about where things are in its image."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from torchray import checks
+from torchray import checks, stereo_ops
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.nn.holes import NEAREST
 from torchray.nn.noise import Noise, depth_of
 from torchray.nn.stage import need_image
 from torchray.reading import IDS, Description, Optics, Reading
+from torchray_kernels.reference.stereo import sources
 
 # Of a reading's `pixels`, those that tell of the surface that was hit. The others tell of the ray.
 OF_SURFACE = (*IDS, "label", "normal", "intensity", "signal")
@@ -53,23 +54,9 @@ class StereoShadows(Noise):
         optics = reading.description.optics if self.focal_length is None else Optics(self.focal_length, 0.0)
         if optics is None:
             return reading
-        valid, depth = reading.valid, depth_of(reading).detach()
-        columns = torch.arange(valid.shape[-1], dtype=depth.dtype, device=depth.device) + (optics.left + 0.5)
-        # Where each pixel lies in the right image. A miss is infinitely far, and hides nothing.
-        inverse = torch.where(valid, depth.clamp(min=NEAREST).reciprocal_(), 0)
-        there = torch.add(columns, inverse, alpha=-optics.focal_length * self.baseline)
-        # Below zero if a pixel on its right lies further left there, or if it lies outside that image.
-        room = (_least_to_the_right(there) - there).clamp_(max=there)
-        return reading.lose(valid & (room < 0), self.fill)
-
-
-def _least_to_the_right(x: Tensor) -> Tensor:
-    """By windows that double, which are vectorised; `cummin` takes four times as long."""
-    passes = math.ceil(math.log2(x.shape[-1]))
-    x = torch.nn.functional.pad(x, (0, 2**passes - 1), value=math.inf)
-    for shift in (2**n for n in range(passes)):
-        x = torch.minimum(x[..., :-shift], x[..., shift:])
-    return x
+        numbers = optics.focal_length * self.baseline, optics.left + 0.5, NEAREST, _fill(self, reading)
+        value, valid = stereo_ops.shadow(reading.value, reading.valid, depth_of(reading), *numbers)
+        return reading.replace(value=value, valid=valid)
 
 
 class LateralJitter(Noise):
@@ -85,34 +72,28 @@ class LateralJitter(Noise):
         self.sigma, self.fill = checks.number("sigma", sigma, least=0, most=8), checks.fill(fill)
         # The chances that a shift is less than 1, 2, ... pixels.
         within = [math.erf((n + 0.5) / (self.sigma * 2**0.5)) for n in range(32 if self.sigma else 0)]
-        self._within = tuple(chance for chance in within if chance < 1 - RARE)
+        self._limits = tuple(round(chance * 2**15) for chance in within if chance < 1 - RARE)
 
     def bind(self, description: Description) -> Description:
         need_image(self, description)
         return super().bind(description)
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
-        if not self._within:
+        if not self._limits:
             return reading
-        value, valid, depth = reading.value, reading.valid, depth_of(reading)
-        rows, columns = (self._drawn(tick, valid, axis) for axis in (-2, -1))
-        sources = columns.add_(rows, alpha=valid.shape[-1]).long().flatten(-2)
+        depth, fill, bits = depth_of(reading), _fill(self, reading), tick.dice.bits(reading.valid.shape[1:])
+        value, valid = stereo_ops.jitter(depth, reading.valid, bits, self._limits, fill)
+        if depth is not reading.value:
+            ranges = torch.where(valid, value, 0) / torch.where(valid, reading.pixels["cosine"], 1)
+            value = torch.where(valid, ranges, reading.value.masked_fill(reading.valid, fill))
+        surface = {name: x for name, x in reading.pixels.items() if name in OF_SURFACE}
+        if surface:
+            index = sources(bits, self._limits)
+            for name, part in surface.items():
+                surface[name] = reading.each_axis(lambda x: x.flatten(-2).gather(-1, index).view(x.shape), part)
+        return reading.replace(value=value, valid=valid, pixels={**reading.pixels, **surface})
 
-        def moved(x: Tensor) -> Tensor:
-            return x.flatten(-2).gather(-1, sources).view(x.shape)
 
-        # One gather moves the mask along with the values.
-        taken = moved(torch.where(valid, depth, math.inf))
-        lost = valid & (taken == math.inf)
-        if depth is not value:
-            taken = taken.nan_to_num(posinf=0) / torch.where(valid, reading.pixels["cosine"], 1)
-        pixels = {name: reading.each_axis(moved, x) if name in OF_SURFACE else x for name, x in reading.pixels.items()}
-        return reading.replace(value=torch.where(valid, taken, value), pixels=pixels).lose(lost, self.fill)
-
-    def _drawn(self, tick: Tick, like: Tensor, axis: int) -> Tensor:
-        """Each pixel's source along an axis. In floats, which count exactly as far as a sensor may have rays."""
-        bits, length = tick.dice.bits(like.shape[1:]).float(), like.shape[axis]
-        place = torch.arange(length, dtype=torch.float32, device=like.device).view(length, *[1] * (-1 - axis))
-        for chance in self._within:
-            place = (bits * (2.0**-32 / chance)).round_().clamp_(-1, 1).add_(place)
-        return place.clamp_(0, length - 1)
+def _fill(stage: Noise, reading: Reading) -> float:
+    fill: Any = reading.description.miss if stage.fill is None else stage.fill
+    return float(fill)
