@@ -156,7 +156,7 @@ def test_scans_and_moving_patterns_give_their_own_points():
     options = {"outputs": ["point"], "num_envs": ENVS, "period": 2}
     scan = HeightScan(SCENE, [HEAD, WRIST], [(0, 0), (1, 0.2), (0.5, -1)], max_distance=3, **options)
     for sensor in (scan, lidar(beams, frame="world", **options)):
-        pipeline = Pipeline(sensor, nn.Latency(1), nn.Branch(own=[], cloud=[nn.Points()]), num_envs=ENVS)
+        pipeline = Pipeline(sensor, nn.Latency(1), Flip(), nn.Branch(own=[], cloud=[nn.Points()]), num_envs=ENVS)
         for step in range(5):
             out = run(pipeline, state_from(datas_at(step)))
             close(

@@ -1,7 +1,7 @@
 """What a cloud is, for the stages that take one.
 
 `value` is [envs, n, 3], and zero where `valid` [envs, n] is not. Its other outputs are in `frame`, as [envs, n, ...].
-Each point comes from a source: one frame of one sensor, or of one of a scan's mounts.
+Each point comes from a source: one frame of one sensor.
 """
 
 import torch

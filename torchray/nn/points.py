@@ -72,25 +72,25 @@ class Points(Join):
         lines: list[Lines] = []
         numbers, sources = [], []
         for reading in readings:
-            pose, number = reading.frame[POSE].reshape(envs, -1, 7), reading.frame[NUMBER].reshape(envs, -1)
-            frames, count = number.shape[1], pose.shape[1]
+            number = reading.frame[NUMBER].reshape(envs, -1)
+            count = number.shape[1]
+            pose = reading.frame[POSE].reshape(envs, count, -1, 7)[:, :, 0]
             if self.body is not None:
-                body = self._levelled(reading.frame[BODY].reshape(envs, frames, 7))
-                pose = _relative(_repeated(body, count), pose)
+                pose = _relative(self._levelled(reading.frame[BODY].reshape(envs, count, 7)), pose)
             elif now is not None:
                 pose = _relative(now, pose)
             value, valid = reading.value.reshape(envs, count, -1), reading.valid.reshape(envs, count, -1)
-            if frames > 1:
+            if count > 1:
                 # An episode's first frame fills a history, and counts once.
                 differs = torch.cat([number[:, :-1] != number[:, 1:], number[:, -1:] >= 0], 1)
-                valid = valid & _repeated(differs, count)[..., None]
+                valid = valid & differs[..., None]
                 number = torch.cat([torch.full_like(number[:, :-1], -1), number[:, -1:]], 1)
             start, stride = (_by_source(reading.pixels.get(name), count) for name in (START, STRIDE))
             first = sum(part.pose.shape[1] for part in lines)
             own = torch.arange(first, first + count, dtype=torch.int32, device=value.device)
             sources.append(own[:, None].expand(value.shape[1:]).flatten())
             lines.append(Lines(value, valid, pose, stride, start))
-            numbers.append(_repeated(number, count))
+            numbers.append(number)
         points, valid = placed(lines)
         frame = {
             name: _normals(readings, lines, valid) if name == "normal" else _side_by_side(name, readings, valid)
@@ -113,12 +113,6 @@ def _relative(frame: Tensor, pose: Tensor) -> Tensor:
     back = rotations.conjugate(frame[..., 3:])
     pos = rotations.rotate(back, pose[..., :3] - frame[..., :3])
     return torch.cat([pos, rotations.multiply(back, pose[..., 3:])], -1)
-
-
-def _repeated(of_frames: Tensor, sources: int) -> Tensor:
-    """For each of a frame's mounts."""
-    envs, frames, *rest = of_frames.shape
-    return of_frames[:, :, None].expand(envs, frames, sources // frames, *rest).flatten(1, 2)
 
 
 def _by_source(vectors: Any, sources: int) -> Any:

@@ -98,7 +98,7 @@ class OnRobot(Configured):
         for feed, own, ending in zip(feeds, stages, self.endings, strict=True):
             specs = feed.inputs | ({"fresh": Spec((), torch.bool)} if fresh else {})
             self.inputs |= {name + ending: spec for name, spec in specs.items()}
-            example = feed({name: self._blank(spec, 1) for name, spec in feed.inputs.items()})
+            example = feed({name: self._blank(name, spec, 1) for name, spec in feed.inputs.items()})
             number = {NUMBER: example.value.new_zeros(1, dtype=torch.int64)} if joined else {}
             example = example.replace(value=torch.ones_like(example.value), valid=torch.ones_like(example.valid))
             example = example.replace(frame={**example.frame, **number})
@@ -180,14 +180,14 @@ class OnRobot(Configured):
     def restore(self, stored: Mapping[str, Any]) -> None:
         self.train(stored["training"][0])
 
-    def _blank(self, spec: Spec, batch: int) -> Tensor:
-        if spec is POSE_SPEC:
+    def _blank(self, name: str, spec: Spec, batch: int) -> Tensor:
+        if "pose" in name:
             return torch.tensor([IDENTITY] * batch, dtype=torch.float32, device=self.device)
         return torch.full((batch, *spec.shape), spec.dtype == torch.bool, dtype=spec.dtype, device=self.device)
 
     def example_inputs(self, batch: int = 1) -> tuple[Tensor, ...]:
         """Blank readings, and last the memory that starts an episode."""
-        return tuple(self._blank(spec, batch) for spec in self.inputs.values())
+        return tuple(self._blank(name, spec, batch) for name, spec in self.inputs.items())
 
     def save_onnx(
         self,
