@@ -11,6 +11,7 @@ import torch
 
 import torchray
 from tests.helpers import FLOOR, about, close, data_at, free_body, mj_rays, model_of, posed, run, state_from
+from tests.watching import HostReads, Ops
 from torchray import DepthCamera, HeightScan, Lidar, Mount, Pipeline, TorchrayError, nn, patterns
 from torchray.nn import cloud
 
@@ -286,6 +287,23 @@ def test_it_compiles_copies_and_fills_an_arena(backend):
         close(arena["a"], results[0]["actor", "cloud"])
     with pytest.raises(TorchrayError, match=r"actor.stages\[0\].frame: saved base, here hand"):
         fused("hand").load_state_dict(pipeline.state_dict())
+
+
+def test_a_step_reads_nothing_from_the_device_and_an_interrupted_one_leaves_no_trace(monkeypatch):
+    pipeline = fused()
+    twin = copy.deepcopy(pipeline)
+    for step in range(6):
+        state = state_from(datas_at(step)).set("reset", torch.tensor([step == 3, False, False]))
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+            patch.setattr(twin.joints[1].flow, "forward", lambda *arguments: 1 / 0)
+            twin(state_from(datas_at(99)).set("reset", state["reset"]))
+        torch.manual_seed(step)
+        with Ops() as ops, HostReads() as reads:
+            expected = pipeline(state.copy())
+        assert ops.data_dependent() == reads.seen == []
+        torch.manual_seed(step)
+        found = twin(state.exclude("reset"))
+        assert all(torch.equal(found[key], expected[key]) for key in pipeline.out_keys)
 
 
 def test_the_frames_body_is_read_though_no_sensor_needs_it():

@@ -13,7 +13,7 @@ from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.ledger import Dice, Ledger, commit
 from torchray.module import DeviceModule, by_rows
-from torchray.reading import Pose
+from torchray.rotations import Pose
 from torchray.rows import Rows, row_mask
 
 TIME_KEYS = ("reset", "step", "due")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchray.errors import TorchrayError
+from torchray.rotations import Pose as Pose
 
 IDS = ("geom_id", "body_id", "face_id")
 # Outputs that are whole numbers, and -1 where invalid; and those that are fractions, and 0 there.
@@ -69,11 +70,6 @@ class Description(NamedTuple):
         unit = None if first in (*NUMBERS, *FRACTIONS, "normal") else "m"
         miss = -1.0 if first in NUMBERS else 0.0 if unit is None else None if first == "point" else self.fill
         return settled._replace(quantity=first, unit=unit, axes=axes, miss=miss)
-
-
-class Pose(NamedTuple):
-    pos: Tensor
-    quat: Tensor
 
 
 class Reading(NamedTuple):

@@ -1,9 +1,16 @@
 """Quaternions in the order wxyz, on the last axis of tensors that broadcast."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from torchray_kernels import layout
+
+
+class Pose(NamedTuple):
+    pos: Tensor
+    quat: Tensor
 
 
 def normalise(quat: Tensor) -> Tensor:

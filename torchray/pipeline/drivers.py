@@ -183,7 +183,7 @@ def _angles(directions: Tensor) -> tuple[checks.Array, checks.Array, checks.Arra
     elevation = np.arctan2(z, np.hypot(x, y))
     ordered = np.sort(elevation)
     starts = ordered[np.r_[True, np.diff(ordered) > SAME_RING]]
-    return np.arctan2(y, x), elevation, np.searchsorted(starts, elevation, "right") - 1
+    return np.arctan2(y, x), elevation, np.digitize(elevation, starts) - 1
 
 
 def _rings(directions: Tensor) -> tuple[checks.Array, checks.Array]:

@@ -74,6 +74,8 @@ class Feed(Configured):
                 name: moved(x).reshape(batch, *self.shape, *self.others[name].shape) for name, x in pixels.items()
             }
         valid = (measured >= self.least) & (measured <= self.most)
+        # A driver may give a miss as the greatest range, as the simulated sensor does.
+        valid = valid & (measured != self.fill) if self.fill >= self.description.reach * (1 - 1e-6) else valid
         hole = (measured == 0) | measured.isnan()
         missed = self.fill if self.holes is None else torch.where(hole, self.holes, self.fill)
         frame = {}

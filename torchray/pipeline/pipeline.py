@@ -134,7 +134,7 @@ class Pipeline(Producer):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the first output after the stages, less the environments."""
-        return self._specs[0].shape  # type: ignore[no-any-return]
+        return self._specs[0].shape
 
     @property
     def specs(self) -> dict[Key, Spec]:
