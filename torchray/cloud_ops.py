@@ -63,12 +63,12 @@ _fuse = _define(
 
 def thin(points: Tensor, valid: Tensor, salt: Tensor, scale: float, count: int, kernel: str) -> Tensor:
     given = points.detach().float(), valid, salt.int(), scale, count
-    return twins.thin(*given) if kernel == "reference" else _thin(*given, kernel)  # type: ignore[no-any-return]
+    return twins.thin(*given) if kernel == "reference" else _thin(*given, kernel)
 
 
 def farthest(points: Tensor, candidates: Tensor, count: int, kernel: str) -> Tensor:
     given = points.detach().float(), candidates, count
-    return twins.farthest(*given) if kernel == "reference" else _farthest(*given, kernel)  # type: ignore[no-any-return]
+    return twins.farthest(*given) if kernel == "reference" else _farthest(*given, kernel)
 
 
 def occupy(points: Tensor, valid: Tensor, grid: Grid, dice: tuple[Tensor, Tensor] | None, kernel: str) -> Tensor:
