@@ -43,7 +43,7 @@ def _in_torch(value: Tensor, kernel: str) -> bool:
 
 
 def shadow(value: Tensor, valid: Tensor, depth: Tensor, *numbers: float, kernel: str = "auto") -> Any:
-    given = value, valid, depth.detach(), *numbers
+    given: Any = value, valid, depth.detach(), *numbers
     return twins.shadow(*given) if _in_torch(value, kernel) else _shadow(*given, kernel)
 
 

@@ -54,7 +54,10 @@ class DepthCamera(Sensor):
         self.has_depth = not ((self.directions[..., 0] <= 0) & self.directions.any(-1)).any()
         if ("depth" in self.outputs or limit == "depth") and not self.has_depth:
             raise TorchrayError("this lens sees 180 degrees or more, where depth has no meaning; use outputs=['range']")
-        errors, self.distorts = self.randomize, not parallel and bool(self.lens.radial_tangential or self.lens.fisheye)
+        errors, self.distorts = (
+            self.randomize,
+            isinstance(lens, Pinhole) and bool(lens.radial_tangential or lens.fisheye),
+        )
         self.varies = bool(errors.focal_length or errors.principal_point)
         if parallel and (self.varies or nominal_axis):
             raise TorchrayError(
@@ -70,7 +73,7 @@ class DepthCamera(Sensor):
             *(name for name in self.outputs if name in ("depth", "range")),
             "depth" if self.has_depth else "range",
         )
-        optics = None if parallel or self.lens.fisheye else Optics(self.lens.fx, 0.0)
+        optics = Optics(lens.fx, 0.0) if isinstance(lens, Pinhole) and not lens.fisheye else None
         self._finish(measures[0], IMAGE, (1, lens.height, lens.width), frame, optics=optics, parallel=parallel)
 
     def _set_pixels(self, pixels: Tensor) -> None:

@@ -46,5 +46,5 @@ def cones(beams: Beams, divergence_deg: tuple[float, float], count: int) -> Arra
 def choose(returns: str, count: int, value: Tensor, valid: Tensor, pixels: Mapping[str, Tensor]) -> Tensor:
     """Of rays [envs, count * beams], the one [envs, beams] that each beam reports."""
     score = pixels["signal"] if returns == "strongest" else value if returns == "last" else -value
-    best = torch.where(valid, score.detach(), -math.inf).unflatten(1, (count, -1)).max(1).indices
-    return best * best.shape[1] + torch.arange(best.shape[1], device=best.device)
+    best: Tensor = torch.where(valid, score.detach(), -math.inf).unflatten(1, (count, -1)).max(1).indices
+    return torch.arange(best.shape[1], device=best.device).add(best, alpha=best.shape[1])

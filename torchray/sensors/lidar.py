@@ -124,7 +124,9 @@ class Lidar(Sensor):
         rays = self._rays(placed, tick, directions, columns=self.shape[-1])
         rays = rays._replace(origins=self.cone_origins) if wide else rays
         rays = self._swept(rays, tick) if self.sweep and tick is not None else rays
-        pixels = {name: getattr(self, name) for name in ("ring", "time") if name in self.outputs}
+        pixels: dict[str, torch.Tensor] = {
+            name: getattr(self, name) for name in ("ring", "time") if name in self.outputs
+        }
         pixels |= {"sector": sector[0]} if sector else {}
         if not wide:
             return Aim(rays, directions, pixels)

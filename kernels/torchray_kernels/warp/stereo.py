@@ -6,9 +6,9 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from torchray_kernels.warp.lanes import struct
+from torchray_kernels.warp.lanes import PACKET, Lanes, snippet, struct
 from torchray_kernels.warp.memory import Memory, take_ticket
-from torchray_kernels.warp.rows import row_of, run_rows
+from torchray_kernels.warp.rows import run_rows
 
 wp.set_module_options({"enable_backward": False, "fuse_fp": False})
 
@@ -32,77 +32,76 @@ class Images:
     nearest: float
 
 
-_IMAGE = """const int height = call.height, width = call.width; const float fill = call.fill;
-assert(call.value.size >= height * width && scratch.size >= 2 * width);
-for (int row = 0; row < height; ++row) {
-    const long long start = ((long long)image * height + row) * width;
-    const float* __restrict value = (float*)call.value.address + start;
-    const char* __restrict valid = (char*)call.valid.address + start;
-    float* __restrict result = (float*)call.result.address + start;
-    char* __restrict kept = (char*)call.kept.address + start;
+# Each row in packets, from its right end. The lanes past that end are misses.
+_PACKETS = f"""typedef char C __attribute__((ext_vector_type(16)));
+#define COPY(to, from, size) if (n == 16) __builtin_memcpy(to, from, 16 * size); \\
+    else for (int k = 0; k < n * size; ++k) ((char*)(to))[k] = ((char*)(from))[k];
+const int height = call.height, width = call.width; const long long start = (long long)image * height * width;
+const float* value = (float*)call.value.address + start; const char* valid = (char*)call.valid.address + start;
+for (int row = 0; row < height; ++row) {{
+    F least = 3e38f;
+    for (int left = (width - 1) & -16; left >= 0; left -= 16) {{
+        const int n = width - left < 16 ? width - left : 16, at = row * width + left;
+        assert(at + n <= call.value.size);
+        F result = 0; C flags = 0; I given = 0, column = I{{{str([*range(PACKET)])[1:-1]}}} + left;
+        COPY(&flags, valid + at, 1) COPY(&given, (int*)call.given.address + start + at, 4)
+        I good = __builtin_convertvector(flags, I) != 0, lost;
 """
 
-# Only the running minimum is serial, so it has a loop of its own, and the others are vectorised.
-_SHADOW = """const float* __restrict depth = (float*)call.given.address + start;
-    float* __restrict there = (float*)scratch.address; float* __restrict least = there + width;
-    const float scale = call.scale, first = call.first, nearest = call.nearest;
-    for (int j = 0; j < width; ++j) {
-        float disparity = scale / (depth[j] > nearest ? depth[j] : nearest);
-        there[j] = ((float)j + first) - (valid[j] ? disparity : 0.0f);
-    }
-    float running = there[width - 1];
-    for (int j = width - 1; j >= 0; --j) least[j] = running = running < there[j] ? running : there[j];
-    for (int j = 0; j < width; ++j) {
-        char lost = valid[j] & (least[j] < there[j] | there[j] < 0.0f); float own = value[j];
-        result[j] = lost ? fill : own; kept[j] = valid[j] ^ lost;
-    }
-}"""
-
-_JITTER = """const int* __restrict bits = (int*)call.given.address + start;
-    int* __restrict down = (int*)scratch.address; int* __restrict right = down + width;
-    for (int j = 0; j < width; ++j) { down[j] = row; right[j] = j; }
-    for (int k = 0; k < call.limits.size; ++k) {
-        const int limit = ((int*)call.limits.address)[k];
-        for (int j = 0; j < width; ++j) {
-            int high = bits[j] >> 16, low = (short)bits[j];
-            down[j] += (high >= limit) - (high < -limit); right[j] += (low >= limit) - (low < -limit);
-        }
-    }
-    for (int j = 0; j < width; ++j) {
-        int i = down[j] < 0 ? 0 : down[j] < height ? down[j] : height - 1;
-        int k = right[j] < 0 ? 0 : right[j] < width ? right[j] : width - 1;
-        right[j] = j + (((i - row) * width + k - j) & -(int)valid[j]);
-    }
-    for (int j = 0; j < width; ++j) { result[j] = value[right[j]]; kept[j] = valid[right[j]]; }
-    for (int j = 0; j < width; ++j) { float taken = result[j]; result[j] = valid[j] > kept[j] ? fill : taken; }
-}"""
+_STORE = """result = lost ? call.fill : result; flags = __builtin_convertvector(good & ~lost & 1, C);
+COPY((float*)call.result.address + start + at, &result, 4) COPY((char*)call.kept.address + start + at, &flags, 1) }}"""
 
 
-@wp.func_native(_IMAGE + _SHADOW)
-def shadow_image(call: Images, image: int, scratch: Memory) -> None: ...
+def _shifted(name: str, shift: int) -> str:
+    """Each lane takes the one so far on its right, or the last."""
+    return f"__builtin_shufflevector({name}, {name}, {', '.join(str(min(k + shift, 15)) for k in range(PACKET))})"
 
 
-@wp.func_native(_IMAGE + _JITTER)
-def jitter_image(call: Images, image: int, scratch: Memory) -> None: ...
+_SHADOW = f"""COPY(&result, value + at, 4)
+F disparity = call.scale / ((F)given > call.nearest ? (F)given : call.nearest);
+F there = (__builtin_convertvector(column, F) + call.first) - (good ? disparity : 0.0f), own = there, next;
+{"".join(f"next = {_shifted('own', shift)}; own = next < own ? next : own; " for shift in (1, 2, 4, 8))}
+own = least < own ? least : own; least = own[0];
+lost = good & ((own < there) | (there < 0.0f));
+"""
+
+_JITTER = """I high = given >> 16, low = given << 16 >> 16, down = row, right = column;
+for (int k = 0; k < call.limits.size; ++k) {
+    const int limit = ((int*)call.limits.address)[k]; // A comparison that holds gives -1.
+    down += (high < -limit) - (high >= limit); right += (low < -limit) - (low >= limit);
+}
+down = down < 0 ? 0 : down < height ? down : height - 1; right = right < 0 ? 0 : right < width ? right : width - 1;
+I source = (good ? down : row) * width + (good ? right : column < width ? column : width - 1);
+#pragma unroll
+for (int k = 0; k < 16; ++k) { result[k] = value[source[k]]; flags[k] = valid[source[k]]; }
+lost = good & (__builtin_convertvector(flags, I) == 0);
+"""
+
+
+@wp.func_native(snippet(Lanes, _PACKETS + _SHADOW + _STORE))
+def shadow_image(call: Images, image: int) -> None: ...
+
+
+@wp.func_native(snippet(Lanes, _PACKETS + _JITTER + _STORE))
+def jitter_image(call: Images, image: int) -> None: ...
 
 
 @wp.kernel
 def spoil_images(call: Images) -> None:
-    scratch = row_of(call.scratch, take_ticket(call.tickets, 1), 4)
     while True:
         image = take_ticket(call.tickets, 0)
         if image >= call.envs:
             break
         if call.scale > 0.0:
-            shadow_image(call, image, scratch)
+            shadow_image(call, image)
         else:
-            jitter_image(call, image, scratch)
+            jitter_image(call, image)
 
 
 def _run(value: Tensor, valid: Tensor, given: Tensor, limits: Tensor | None, *numbers: float) -> tuple[Tensor, Tensor]:
     (_, height, width), result, kept = value.shape, torch.empty_like(value), torch.empty_like(valid)
     tensors = [*(x.flatten(1) for x in (value, valid, given, result, kept)), limits]
-    run_rows(spoil_images, Images, tensors, 2 * width, height * width, height, width, *numbers)
+    run_rows(spoil_images, Images, tensors, 0, height * width, height, width, *numbers)
     return result, kept
 
 
