@@ -192,7 +192,7 @@ class Flow(DeviceModule):
         A branch that stops at a joining stage gives its reading.
         """
         stages: list[Any] = list(self.stages.values()) if self._runs else []
-        first = reading.description.outputs[0]
+        first = self.descriptions[-1].outputs[0]
         for start, stop in self._runs:
             if start == self._direct and into is not None:
                 targets = {"value" if name == first else name: target for (name,), target in into.items()}
@@ -243,6 +243,9 @@ class Flow(DeviceModule):
     def _outputs(self, reading: Reading) -> dict[str, Tensor]:
         first, *others = reading.description.outputs
         outputs = {first: reading.value, **{name: reading.frame[name] for name in others if name in reading.frame}}
+        if reading.description.sources:
+            # Until here, a cloud's coordinates lie in three planes.
+            outputs = {name: x.contiguous() for name, x in outputs.items()}
         if SERIAL in reading.frame:
             outputs["fresh"] = self._fresh(reading.frame[SERIAL], reading.tick)
         return outputs | {"valid": reading.valid}

@@ -338,7 +338,7 @@ class Sensor(KeyedModule):
             frame[POSE] = pose if self.description.axes[0] == "mount" else pose[:, 0]
         if self._joined and "normal" in pixels and self.description.frame != "sensor":
             outer = placed.nominal if self.description.frame == "body" else placed.believed()
-            frame[NORMAL_TURN] = rotations.conjugate(outer[..., 3:]).expand(envs, -1, -1)
+            frame[NORMAL_TURN] = rotations.conjugate(outer[:, :1, 3:]).expand(envs, -1, -1)
         if self.marks_fresh:
             frame[SERIAL] = value.new_zeros(envs, dtype=torch.int64) if tick is None else tick.frame
         if len(self.shape) > 1:
@@ -362,13 +362,13 @@ class Sensor(KeyedModule):
         return found
 
     def _believed_lines(self, placed: Placement, aim: Aim) -> tuple[Tensor, Tensor]:
-        """In its own frame, without its errors."""
+        """Without its errors, in the frame of its first mount, since stages may move elements between mounts."""
         if self.description.quantity == "height":
             ideal = placed._replace(mount=torch.nn.functional.pad(placed.nominal, (0, 3)))
-            pos, quat = placed.believed()[:, :, None].split([3, 4], -1)
-            start, stride = (x.unflatten(1, (pos.shape[1], -1)) for x in self._lines(ideal, self.aim(ideal, None)))
+            pos, quat = placed.believed()[:, :1].split([3, 4], -1)
+            start, stride = self._lines(ideal, self.aim(ideal, None))
             back = rotations.conjugate(quat)
-            return rotations.rotate(back, start - pos).flatten(1, 2), rotations.rotate(back, stride).flatten(1, 2)
+            return rotations.rotate(back, start - pos), rotations.rotate(back, stride)
         along = aim.nominal[..., :1] if self.description.quantity == "depth" else torch.ones_like(aim.nominal)
         return self.origins, aim.nominal / torch.where(along.abs() > 1e-9, along, 1)
 
