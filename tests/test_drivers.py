@@ -262,7 +262,14 @@ def test_a_users_stage_gets_a_pose_only_if_the_robot_gives_one():
 
 
 def test_a_pickle_of_format_2_opens():
-    sensor = {"quantity": "range", "axes": ("ring", "column"), "shape": (1, 3), "fill": 5.0, "holes": None, "flat": False}
+    sensor = {
+        "quantity": "range",
+        "axes": ("ring", "column"),
+        "shape": (1, 3),
+        "fill": 5.0,
+        "holes": None,
+        "flat": False,
+    }
     settings = sensor | {"least": torch.tensor(0.1), "most": torch.tensor(5.0), "stages": (nn.History(2),)}
     stored = {"held": [{"past_value": None}], "weights": [], "training": [False] * 5}
     robot = torchray.settings.rebuild(2, type(plain()), settings, torch.empty(0), stored)
@@ -271,7 +278,9 @@ def test_a_pickle_of_format_2_opens():
 
 
 def test_wide_beams_and_parallel_rays_reach_the_robot():
-    flat = DepthCamera(SCENE, HEAD, torchray.Orthographic(width=8, height=6, size=1.0), max_distance=3, outputs=["depth"])
+    flat = DepthCamera(
+        SCENE, HEAD, torchray.Orthographic(width=8, height=6, size=1.0), max_distance=3, outputs=["depth"]
+    )
     ranger = torchray.vl53l8cx(SCENE, WRIST)
     pipeline, state = Pipeline([flat, ranger], nn.Points("base"), num_envs=1), state_at(2)
     readings = {f"reading_{at}": run(sensor, state)[sensor.out_keys[0]] for at, sensor in enumerate([flat, ranger])}

@@ -32,6 +32,7 @@ def stages():
     return [
         nn.BlindMargins(left=1),
         nn.Crop(top=1),
+        nn.DriftingBias(0.1, frames=3),
         nn.Dropout(0.5),
         nn.EdgeHoles(0.1),
         nn.Flatten(),
@@ -39,6 +40,7 @@ def stages():
         nn.GaussianBlur(3, sigma=1),
         nn.History(3, delay=(0, 2)),
         nn.Latency((0, 2), redraw=0.5),
+        nn.LateralJitter(1),
         nn.Normalize(0, 5),
         nn.Patches(2, height=2, width=2),
         nn.Quantize(0.1),
@@ -46,12 +48,13 @@ def stages():
         nn.Resize(3, 4),
         nn.Resize(3, 4, mode="nearest"),
         nn.StereoNoise(focal_length=400, baseline=0.05, sigma=0.1),
+        nn.StereoShadows(0.5, optional=True),
     ]
 
 
 def pipelines(envs):
     camera = torchray.DepthCamera(SCENE, MOUNT, LENS, max_distance=5)
-    return [torchray.Pipeline(camera, stage, num_envs=envs) for stage in stages()]
+    return [torchray.Pipeline(camera, stage, num_envs=envs) for stage in (*stages(), nn.WeakReturns(1, spread=0.1))]
 
 
 def readings(modules, state):
@@ -72,6 +75,7 @@ def test_every_stage_is_tried():
         "Tick",
         "Description",
         "Reading",
+        "WeakReturns",  # in pipelines alone
     }
 
 
