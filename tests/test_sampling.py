@@ -12,6 +12,7 @@ import torchray
 from tests.helpers import about, posed
 from torchray import cloud_ops, nn
 from torchray.errors import TorchrayError
+from torchray.pipeline import blocks
 from torchray_kernels.clouds import Grid
 
 LOW, HIGH = (0.0, -1.0, -0.83), (2.0, 0.6, 0.17)
@@ -166,6 +167,24 @@ def test_a_batch_has_the_very_points_that_one_robot_has():
     one = torchray.Pipeline(sensors, nn.Points(frame="torso"), num_envs=1)(state()[:1])
     assert one["valid"][0, -21:].all()
     assert torch.equal(observe(sensors=sensors)(state())["point"][:1], one["point"])
+
+
+@pytest.mark.parametrize("last", [nn.SamplePoints(40, "random"), nn.Voxels(LOW, HIGH, size=0.1, dropout=0.3)])
+def test_a_large_batch_is_taken_in_blocks_and_gives_the_same(last, monkeypatch):
+    sensors = cameras(outputs=["depth", "normal", "fresh"], num_envs=5, period=2, phase=[0, 1, 0, 1, 1])
+    stages = nn.RangeNoise(0.01), nn.Points("torso", frames=2), nn.CropBox(LOW, HIGH), last, nn.Latency((0, 1))
+    states = [posed([(step / 10, env / 10, 0.7) for env in range(5)]) for step in range(3)]
+
+    def run():
+        torch.manual_seed(0)
+        pipeline = torchray.Pipeline(sensors, *stages, num_envs=5)
+        return torch.stack([pipeline(own.copy()) for own in states]).to_dict()
+
+    whole, sizes, usual = run(), [], blocks.in_blocks
+    monkeypatch.setattr(blocks, "POINTS", 1600)
+    monkeypatch.setattr(blocks, "in_blocks", lambda *given: sizes.append(given[3]) or usual(*given))
+    torch.testing.assert_close(run(), whole, rtol=0, atol=0)
+    assert sizes == [2] * 3
 
 
 def test_random_points_change_with_each_frame_and_not_between_frames():

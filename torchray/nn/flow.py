@@ -186,14 +186,16 @@ class Flow(DeviceModule):
         found = {(name, *path): end for name, branch in pairs for path, end in branch.ends().items()}  # type: ignore[operator]
         return {(): self.end} if self.joined else found
 
-    def forward(self, reading: Reading, into: Mapping[Path, Tensor] | None = None) -> dict[Path, Any]:
+    def forward(self, reading: Reading, into: Mapping[Path, Tensor] | None = None, done: int = 0) -> dict[Path, Any]:
         """With `into`, only the outputs that it has a tensor for are made, and in those.
 
-        A branch that stops at a joining stage gives its reading.
+        A branch that stops at a joining stage gives its reading. `done` stages are behind the reading already.
         """
         stages: list[Any] = list(self.stages.values()) if self._runs else []
         first = self.descriptions[-1].outputs[0]
         for start, stop in self._runs:
+            if start < done:
+                continue
             if start == self._direct and into is not None:
                 targets = {"value" if name == first else name: target for (name,), target in into.items()}
                 reading = self._through(stages, start, stop, reading.replace(tick=reading.tick._replace(into=targets)))
@@ -216,6 +218,10 @@ class Flow(DeviceModule):
             if self._direct is None or name == "fresh":
                 target.copy_(named[name])
         return dict(into)
+
+    def through_first(self, count: int, reading: Reading) -> Reading:
+        stages: list[Any] = list(self.stages.values())
+        return self._through(stages, 0, count, reading)
 
     def _through(self, stages: Sequence[Stage], start: int, stop: int, reading: Reading) -> Reading:
         for at in range(start, stop):

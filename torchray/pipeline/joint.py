@@ -15,6 +15,7 @@ from torchray.nn import cloud
 from torchray.nn.flow import Branch, Flow, Path, leaves, unnested
 from torchray.nn.join import BODY, Join, PerSensor
 from torchray.nn.stage import Stage
+from torchray.pipeline import blocks
 from torchray.reading import POSE, SERIAL, Reading
 
 Body = str | int
@@ -110,6 +111,7 @@ class Joint(DeviceModule):
         self.description = described.replace(shape=tuple(example.value.shape[1:]), sources=sources)
         self.stage.allocate(envs, examples[0])
         self.flow = Flow(rest, example.replace(description=self.description, tick=None), envs, holds=True)
+        self._reducing = blocks.reducing(self.stage, list(self.flow.stages.values()))
 
     def _joined(self, stage: Join, readings: Sequence[Reading], tick: Tick) -> Reading:
         given = []
@@ -126,8 +128,16 @@ class Joint(DeviceModule):
             frame[SERIAL] = torch.stack(serials).sum(0)
         return result.replace(pixels={}, frame=frame, tick=tick)
 
+    def _reduced(self, readings: Sequence[Reading], tick: Tick) -> Reading:
+        joined = self._joined(self.stage, readings, tick).replace(description=self.description)
+        return self.flow.through_first(self._reducing, joined)
+
     def forward(
         self, readings: Sequence[Reading], tick: Tick, into: Mapping[Path, Tensor] | None = None
     ) -> dict[Path, Tensor]:
+        if self._reducing and (size := blocks.rows_at_once(readings, tick)):
+            draws = bool(getattr(list(self.flow.stages.values())[self._reducing - 1], "dropout", 0))
+            reduced = blocks.in_blocks(self._reduced, readings, tick, size, draws)
+            return self.flow(reduced, into, done=self._reducing)  # type: ignore[no-any-return]
         joined = self._joined(self.stage, readings, tick).replace(description=self.description)
         return self.flow(joined, into)  # type: ignore[no-any-return]
