@@ -54,7 +54,21 @@ def stages():
 
 def pipelines(envs):
     camera = torchray.DepthCamera(SCENE, MOUNT, LENS, max_distance=5)
-    return [torchray.Pipeline(camera, stage, num_envs=envs) for stage in (*stages(), nn.WeakReturns(1, spread=0.1))]
+    made = [torchray.Pipeline(camera, stage, num_envs=envs) for stage in (*stages(), nn.WeakReturns(1, spread=0.1))]
+    lidar = torchray.Lidar(
+        SCENE, MOUNT, patterns.vlp16(columns=5), max_distance=5, outputs=["range", "normal", "label"]
+    )
+    joined = (torchray.Pipeline([camera, lidar], *own, num_envs=envs) for own in on_clouds())
+    return [*made, *joined]
+
+
+def on_clouds():
+    box = (-1, -1, -2), (3, 1, 1)
+    return [
+        [nn.PerSensor(nn.Latency(1), []), nn.Points("carrier", frames=2), nn.CropBox(*box), nn.SamplePoints(8)],
+        [nn.Points("carrier", heading=True), nn.Voxels(*box, size=0.5, dropout=0.1)],
+        [nn.ElevationMap(GRID, frame="carrier", size=0.2, drift=0.01)],
+    ]
 
 
 def readings(modules, state):
@@ -67,9 +81,11 @@ def assert_same(found, expected):
 
 
 def test_every_stage_is_tried():
-    assert {type(stage).__name__ for stage in stages()} == set(nn.__all__) - {
+    tried = [*stages(), *(stage for own in on_clouds() for stage in own)]
+    assert {type(stage).__name__ for stage in tried} == set(nn.__all__) - {
         "d435",
         "Branch",
+        "Join",
         "Stage",
         "State",
         "Tick",
@@ -88,7 +104,9 @@ def test_no_environments_pass_through_stages_arenas_and_rings():
     state = moving(2)[:0]
     assert_same(readings(pipelines(0), state), [tensor[:0] for tensor in readings(pipelines(2), moving(2))])
     assert all(len(stage(torch.ones(0, 1, 5, 7))) == 0 for stage in stages())
-    arena = torchray.Arena({str(i): part for i, part in enumerate(pipelines(0))} | {"own": 3}, num_envs=0)
+    arena = torchray.Arena(
+        {str(i): part[part.out_keys[0]] for i, part in enumerate(pipelines(0))} | {"own": 3}, num_envs=0
+    )
     arena.write("own", torch.ones(0, 3))
     arena.reset([])
     with torchray.FrameRing(arena).produce(state) as frame:

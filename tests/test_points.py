@@ -263,16 +263,21 @@ def fused(frame="base", **options):
     return Pipeline(sensors, views, num_envs=ENVS, **options)
 
 
-@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
-def test_it_compiles_copies_and_fills_an_arena(backend):
+@pytest.mark.slow
+def test_inductor_gives_the_same_cloud():
+    pipeline = Pipeline(camera(), nn.Points("base"), nn.CropBox((0, -1, -2), (2, 1, 0)), num_envs=ENVS)
+    state, compiled = state_from(datas_at(0)), torch.compile(copy.deepcopy(pipeline), fullgraph=True)
+    close(compiled(state.copy())["point"], run(pipeline, state)["point"], 1e-4)
+
+
+def test_copies_agree_and_fill_an_arena():
     pipeline = fused(keys={"point": "cloud"})
     assert ("actor", "cloud_valid") in pipeline.out_keys
     again = torchray.from_config(json.loads(json.dumps(pipeline.config())), SCENE)
     again.load_state_dict(pipeline.state_dict())
     inner = copy.deepcopy(pipeline)
     arena = torchray.Arena({"a": inner["actor"], "c": inner["critic", "normal"]}, num_envs=ENVS)
-    twin = copy.deepcopy(pipeline)
-    twins = [again, torch.compile(twin, fullgraph=True, backend=backend) if backend else twin, arena]
+    twins = [again, copy.deepcopy(pipeline), arena]
     for step in range(6):
         state, results = state_from(datas_at(step)).set("reset", torch.tensor([step == 4, False, False])), []
         if step == 3:

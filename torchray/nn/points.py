@@ -72,20 +72,22 @@ class Points(Join):
         lines: list[Lines] = []
         numbers, sources = [], []
         for reading in readings:
-            number = reading.frame[NUMBER].reshape(envs, -1)
-            count = number.shape[1]
-            pose = reading.frame[POSE].reshape(envs, count, -1, 7)[:, :, 0]
+            count = reading.frame[NUMBER].shape[1:].numel()
+            number, pose = reading.frame[NUMBER].reshape(envs, count), _split(reading.frame[POSE], count, 7)[:, :, 0]
             if self.body is not None:
                 pose = _relative(self._levelled(reading.frame[BODY].reshape(envs, count, 7)), pose)
             elif now is not None:
                 pose = _relative(now, pose)
-            value, valid = reading.value.reshape(envs, count, -1), reading.valid.reshape(envs, count, -1)
+            value, valid = _split(reading.value, count), _split(reading.valid, count)
             if count > 1:
                 # An episode's first frame fills a history, and counts once.
                 differs = torch.cat([number[:, :-1] != number[:, 1:], number[:, -1:] >= 0], 1)
                 valid = valid & differs[..., None]
                 number = torch.cat([torch.full_like(number[:, :-1], -1), number[:, -1:]], 1)
-            start, stride = (_by_source(reading.pixels.get(name), count) for name in (START, STRIDE))
+            start, stride = (
+                _split(reading.pixels[START], count, 3) if START in reading.pixels else None,
+                _split(reading.pixels[STRIDE], count, 3),
+            )
             first = sum(part.pose.shape[1] for part in lines)
             own = torch.arange(first, first + count, dtype=torch.int32, device=value.device)
             sources.append(own[:, None].expand(value.shape[1:]).flatten())
@@ -100,9 +102,11 @@ class Points(Join):
         frame[cloud.ORIGINS] = torch.cat([part.pose[..., :3] for part in lines], 1)
         frame[cloud.NUMBERS] = torch.cat(numbers, 1)
         if self.body is not None:
-            frame[POSE] = self._levelled(readings[0].frame[BODY].reshape(envs, -1, 7)[:, -1])
+            frame[POSE] = self._levelled(_split(readings[0].frame[BODY], 1, 7)[:, 0, -1])
         else:
-            frame[POSE] = torch.eye(7, device=points.device)[3].float().expand(envs, 7) if now is None else now[:, 0]
+            frame[POSE] = (
+                torch.eye(7, dtype=torch.float32, device=points.device)[3].expand(envs, 7) if now is None else now[:, 0]
+            )
         return Reading(points, valid, readings[0].description, {}, frame, tick)
 
     def _levelled(self, pose: Tensor) -> Tensor:
@@ -115,8 +119,9 @@ def _relative(frame: Tensor, pose: Tensor) -> Tensor:
     return torch.cat([pos, rotations.multiply(back, pose[..., 3:])], -1)
 
 
-def _by_source(vectors: Any, sources: int) -> Any:
-    return None if vectors is None else vectors.reshape(len(vectors), sources, -1, 3)
+def _split(x: Tensor, sources: int, *last: int) -> Tensor:
+    """To [envs, sources, n, *last]. There may be no environments, so `reshape` cannot work out n."""
+    return x.reshape(len(x), sources, x.shape[1:].numel() // sources // math.prod(last), *last)
 
 
 def _normals(readings: Sequence[Reading], lines: Sequence[Lines], valid: Tensor) -> Tensor:
