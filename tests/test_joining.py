@@ -240,3 +240,12 @@ def test_following_does_not_use_up_the_limit_on_recompiles():
             values[0] += 0.25
             ranges = compiled(backend.poses())["range"]
     close(ranges.flatten(), [1.9, 1.4], 1e-5)
+
+
+def test_labels_last_through_a_copy_and_into_a_backends_world():
+    datas, backend, _ = walls()
+    labelled = torchray.Scene.from_mujoco(datas[0].model).with_labels({"wall": 7})
+    sensor = torchray.Lidar(labelled, torchray.Mount.from_site("eye"), BEAM, max_distance=9, outputs=["label"])
+    datas[1].model.body("wall").pos[0] = 5
+    close(sensor(backend.poses())["label"], 7)
+    close(copy.deepcopy(sensor.world.scene).labels, labelled.labels)

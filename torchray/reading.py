@@ -8,12 +8,24 @@ import torch
 from torch import Tensor
 
 from torchray.errors import TorchrayError
+from torchray.rotations import Pose as Pose
 
 IDS = ("geom_id", "body_id", "face_id")
+# Outputs that are whole numbers, and -1 where invalid; and those that are fractions, and 0 there.
+NUMBERS, FRACTIONS = (*IDS, "label", "ring"), ("intensity", "time")
 VECTORS = ("point", "normal")
 IMAGE = ("channel", "row", "column")
 # What a reading carries of each frame as a whole, which is no output.
 POSE, SERIAL = "pose", "serial"
+# A cloud's axes, and the name of each of its points' source.
+CLOUD, SOURCE = ("point", "xyz"), "source"
+
+
+class Optics(NamedTuple):
+    """Of the rows of a pinhole's image, in its present pixels."""
+
+    focal_length: float
+    left: float  # what has been cropped from that side
 
 
 class Description(NamedTuple):
@@ -29,12 +41,20 @@ class Description(NamedTuple):
     reach: float = 0.0  # where a miss puts its point
     fill: float = 0.0  # a miss of the outputs that are in metres
     sectors: tuple[int, ...] = ()
+    optics: Optics | None = None
+    parallel: bool = False  # the rays of an orthographic camera
     # From then on `value` is the first output, the others have their last form, and only time can still change them.
     settled: bool = False
     images: tuple[str, ...] = ()  # those of the others that were settled as images
+    sources: int = 0  # of a cloud: the sensors' frames that its points come from
 
     def replace(self, **changes: Any) -> "Description":
         return self._replace(**changes)
+
+    @property
+    def is_cloud(self) -> bool:
+        """Then the mask and the other outputs have one element for each point."""
+        return self.sources > 0 and self.axes == CLOUD
 
     def settle(self) -> "Description":
         first, axes = self.outputs[0], self.axes
@@ -47,14 +67,9 @@ class Description(NamedTuple):
             axes = axes[:-2] + ("band", "slice")[-len(self.sectors) :]
         elif first in VECTORS and axes[0] != "channel":
             axes += ("xyz",)
-        miss = -1.0 if first in IDS else 0.0 if first == "normal" else None if first == "point" else self.fill
-        unit = None if first in (*IDS, "normal") else "m"
+        unit = None if first in (*NUMBERS, *FRACTIONS, "normal") else "m"
+        miss = -1.0 if first in NUMBERS else 0.0 if unit is None else None if first == "point" else self.fill
         return settled._replace(quantity=first, unit=unit, axes=axes, miss=miss)
-
-
-class Pose(NamedTuple):
-    pos: Tensor
-    quat: Tensor
 
 
 class Reading(NamedTuple):
@@ -76,19 +91,24 @@ class Reading(NamedTuple):
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Reading":
         """Move the elements of the value, the mask and every other output alike, with a function of `value`'s shape."""
+        if self.description.is_cloud:
+            own = {name: self.each_axis(move, self.frame[name]) for name in (*self.description.outputs[1:], SOURCE)}
+            value = self.each_axis(move, self.value)
+            return self._replace(value=value, valid=move(self.valid), frame={**self.frame, **own})
         pixels = {name: self.each_axis(move, part) for name, part in self.pixels.items()}
         return self._replace(value=move(self.value), valid=move(self.valid), pixels=pixels)
 
     def each_axis(self, function: Callable[[Tensor], Tensor], part: Tensor) -> Tensor:
         """Of one of `pixels`, which may be a vector."""
-        if part.dim() == self.value.dim():
+        if part.dim() == (2 if self.description.is_cloud else self.value.dim()):
             return function(part)
         return torch.stack([function(axis) for axis in part.unbind(-1)], -1)
 
     def lose(self, lost: Tensor, fill: float | None = None) -> "Reading":
         """These elements become invalid, and read as `fill` or as a miss."""
         miss: Any = self.description.miss if fill is None else fill
-        return self._replace(value=self.value.masked_fill(lost, miss), valid=self.valid & ~lost)
+        value = self.value.masked_fill(lost[..., None] if self.description.is_cloud else lost, miss)
+        return self._replace(value=value, valid=self.valid & ~lost)
 
     def rescaled(self, value: Tensor) -> "Reading":
         """With a value in another unit. The other outputs stay in metres."""
@@ -99,7 +119,7 @@ class Reading(NamedTuple):
     def pose(self) -> Pose:
         """In the world when the frame was taken, as the robot believes it: without the mount's random errors."""
         if POSE not in self.frame:
-            raise TorchrayError("this reading has no pose; only those of a simulated sensor, in a pipeline, have one")
+            raise TorchrayError("this reading has no pose; it has one in a pipeline, and with on_robot(pose=True)")
         return Pose(self.frame[POSE][..., :3], self.frame[POSE][..., 3:])
 
     def output(self, name: str) -> Tensor:
@@ -111,8 +131,8 @@ class Reading(NamedTuple):
             return self.frame[name]
         if described.settled or not (name in described.outputs or (name == "depth" and "cosine" in pixels)):
             raise TorchrayError(f"this reading has no {name!r}; it has {described.outputs}. Add it to the outputs")
-        if name in IDS:
-            return torch.where(valid, pixels[name], -1)
+        if name in NUMBERS or name in FRACTIONS:
+            return torch.where(valid, pixels[name], -1 if name in NUMBERS else 0)
         if name == "normal":
             return torch.where(valid[..., None], pixels[name], 0)
         if name == "point":

@@ -14,6 +14,7 @@ from torchray.migrations.unchecked import admitted
 from torchray.nn.image import Crop
 from torchray.nn.timing import History
 from torchray.nn.values import Normalize
+from torchray.pipeline.feed import Feed
 from torchray.pipeline.on_robot import OnRobot
 from torchray.pipeline.pipeline import Pipeline
 from torchray.reading import IMAGE
@@ -45,11 +46,16 @@ def open_pipeline(pipeline: Pipeline, old: Old) -> None:
 
 
 def _become_with(module: Any, old: Old, settings: dict[str, Any], stages: Sequence[Module], miss: float) -> None:
+    kind: Any = Pipeline if isinstance(module, Pipeline) else OnRobot
+
+    def having(some: Sequence[Module]) -> dict[str, Any]:
+        # An OnRobot had one sensor, whose settings were its own.
+        return settings | {"stages": some} if kind is Pipeline else {"feeds": [Feed(**settings)], "stages": [some]}
+
     try:
-        become(module, old, settings | {"stages": stages})
+        become(module, old, having(stages))
     except TorchrayError:
-        kind: Any = Pipeline if isinstance(module, Pipeline) else OnRobot
-        become(module, old, settings | {"stages": admitted(stages, miss, lambda some: kind(**settings, stages=some))})
+        become(module, old, having(admitted(stages, miss, lambda some: kind(**having(some)))))
 
 
 def _carry_hits(source: Sensor, stored: Sensor, stages: Sequence[Module]) -> None:

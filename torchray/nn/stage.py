@@ -23,6 +23,11 @@ class Stage(Configured):
 
     # A fault of the real sensor, which `on_robot` leaves out.
     simulated: ClassVar[bool] = False
+    # A body whose pose it needs, from `tick.pose`. It and the later stages then take a frame at every control step.
+    follows: str | int | None = None
+
+    # What it reads from a reading's `pixels`, which the sensor then gives whatever its outputs.
+    needs: ClassVar[tuple[str, ...]] = ()
 
     # What a pipeline may assume in order to save work. A stage that says none of these is still right.
     # It keeps no state, and treats each environment alone.
@@ -42,6 +47,10 @@ class Stage(Configured):
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         raise TorchrayError(f"{type(self).__name__} is an nn.Stage, so it needs a method step(self, reading, tick)")
+
+    def preceded_by(self) -> Sequence[torch.nn.Module]:
+        """Stages that a pipeline puts before it, unless the sensors have been joined by then."""
+        return ()
 
     def allocate(self, envs: int, example: Reading) -> None:
         for part in self.modules():
@@ -118,6 +127,8 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 def need_image(stage: Stage, description: Description) -> tuple[int, int]:
     """Returns its height and width."""
     axes = description.axes
+    if description.sources:
+        need_whole(stage, description)
     if len(axes) < 2 or axes[-2] == "frame" or axes[-1] == "xyz":
         remedy = "put it before Normalize and modules of your own" if axes[-1:] == ("xyz",) else "flatten after it"
         raise TorchrayError(
@@ -130,6 +141,8 @@ def need_image(stage: Stage, description: Description) -> tuple[int, int]:
 
 def need_whole(stage: torch.nn.Module, description: Description) -> None:
     """For a stage that moves or spoils elements, which the other outputs have to follow."""
+    if description.sources:
+        raise TorchrayError(f"{type(stage).__name__} acts on a sensor's own elements; put it before nn.Points")
     if description.settled and len(description.outputs) > 1:
         first, *others = description.outputs
         raise TorchrayError(

@@ -18,7 +18,9 @@ from torchray.nn.stage import plain_attributes
 from torchray.scene.scene import Scene, require_scene
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
+from torchray.sensors.orthographic import Orthographic
 from torchray.sensors.randomization import Randomization
+from torchray.sensors.rangers import hc_sr04, vl53l8cx
 from torchray.sensors.sensor import Sensor
 from torchray.settings import Configured, arguments, is_ours, plain
 
@@ -32,6 +34,10 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     },
     **{f"Mount.{name}": getattr(Mount, name) for name in ("from_site", "from_camera", "from_origin")},
     "Pinhole": Pinhole,
+    "Orthographic": Orthographic,
+    "Orthographic.from_camera": Orthographic.from_camera,
+    "hc_sr04": hc_sr04,
+    "vl53l8cx": vl53l8cx,
     "Randomization": Randomization,
     "d435": nn.d435,
     "float": lambda value: float(value),
@@ -79,14 +85,14 @@ def _written(value: Any, what: str) -> Any:
     if isinstance(value, Mapping) and "type" not in value and all(isinstance(key, str) for key in value):
         return {key: _written(item, what) for key, item in value.items()}
     if isinstance(value, Scene):
-        return _selection(value)
+        return _selection(value) | value.appearance.plain()
     if isinstance(value, nn.Branch):
         return _object(nn.Branch, value.branches)
     if isinstance(value, Sensor):
         return _object(type(value), value.settings | ({"keys": value.renames()} if value.renames() else {}))
     if isinstance(value, Configured):
         return _object(type(value), value.settings)
-    if isinstance(value, Pinhole | Randomization):
+    if isinstance(value, Pinhole | Orthographic | Randomization):
         return _object(type(value), dataclasses.asdict(value))
     if isinstance(value, patterns.Beams):
         return {"type": value.recipe[0], **value.recipe[1]} if value.recipe else _object(patterns.Beams, value.settings)
@@ -143,6 +149,12 @@ def _selection(scene: Scene) -> dict[str, Any]:
     return {name: values for name, values in selection.items() if values}
 
 
+def _seen(scene: Scene, settings: Mapping[str, Any]) -> Scene:
+    appearance = scene.appearance.with_plain(settings, scene.geom_names)
+    selection = {name: value for name, value in settings.items() if name not in appearance._fields}
+    return Scene(scene.encoding, scene.selection, scene.variables, appearance).select(**selection)
+
+
 def _build(value: Any, scene: Scene, envs: int | None) -> Any:
     if isinstance(value, tuple):
         return [_build(item, scene, envs) for item in value]
@@ -155,10 +167,10 @@ def _build(value: Any, scene: Scene, envs: int | None) -> Any:
         return settings
     make = _MAKERS.get(value["type"]) or _module_class(value["type"])
     try:
-        if is_sensor := isinstance(make, type) and issubclass(make, Sensor):
+        if is_sensor := make in (hc_sr04, vl53l8cx) or (isinstance(make, type) and issubclass(make, Sensor)):
             settings |= {"num_envs": envs} if settings.get("num_envs") is not None and envs is not None else {}
-        if is_sensor or value["type"] == "Pinhole.from_camera":
-            settings["scene"] = scene.select(**settings.get("scene") or {})
+        if is_sensor or value["type"] in ("Pinhole.from_camera", "Orthographic.from_camera"):
+            settings["scene"] = _seen(scene, settings.get("scene") or {})
         args, kwargs = arguments(make, settings)
         return make(*args, **kwargs)
     except TypeError as error:

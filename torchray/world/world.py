@@ -96,7 +96,10 @@ class World(DeviceModule):
                 raise UnsupportedError(_OTHER_WORLD + ", and a CUDA graph has been captured with it. " + _REMEDY)
             if own is not None:
                 own.worlds.discard(self)
-            self.scene, self.joined = Scene(variables.encoding, self.scene.selection, variables.to(self.device)), True
+            self.scene = Scene(
+                variables.encoding, self.scene.selection, variables.to(self.device), self.scene.appearance
+            )
+            self.joined = True
             self.take_variables()
         elif not joining.is_as_described(variables):
             raise TorchrayError(f"{_OTHER_WORLD}. {_REMEDY}")
