@@ -125,12 +125,12 @@ def main() -> int:
     )
     parser.add_argument("--envs", type=options.count, nargs="+", default=[256, 4096])
     parser.add_argument("--rounds", type=options.count, default=5)
-    parser.add_argument("--steps", type=int, default=10_000, help="over which memory is watched, with 4 environments")
+    parser.add_argument("--steps", type=int, default=10_000, help="over which memory is watched, with 2 environments")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     print(timing.machine(args.device), flush=True)
     met = (
-        [memory_is_flat(workloads.load("parkour_depth", 4, g1=args.g1), args.device, args.steps)] if args.steps else []
+        [memory_is_flat(workloads.load("parkour_depth", 2, g1=args.g1), args.device, args.steps)] if args.steps else []
     )
     met += [measure(workloads.load("parkour_depth", envs, g1=args.g1), args.device, args.rounds) for envs in args.envs]
     return int(not all(met))

@@ -12,6 +12,7 @@ import torchray
 from tests.helpers import about, posed
 from torchray import cloud_ops, nn
 from torchray.errors import TorchrayError
+from torchray.module import recycled
 from torchray.pipeline import blocks
 from torchray_kernels.clouds import Grid
 
@@ -185,6 +186,17 @@ def test_a_large_batch_is_taken_in_blocks_and_gives_the_same(last, monkeypatch):
     monkeypatch.setattr(blocks, "in_blocks", lambda *given: sizes.append(given[3]) or usual(*given))
     torch.testing.assert_close(run(), whole, rtol=0, atol=0)
     assert sizes == [2] * 3
+
+
+def test_a_clouds_memory_is_used_again_only_when_nothing_refers_to_it():
+    first = recycled((3, 2**22))
+    address, view = first.data_ptr(), first[1]
+    del first
+    second = recycled((3, 2**22))
+    assert second.data_ptr() != address
+    view[0] = 7
+    del view
+    assert recycled((3, 2**22))[1, 0] == 7
 
 
 def test_random_points_change_with_each_frame_and_not_between_frames():

@@ -1,6 +1,8 @@
 """The base of torchray's modules, and the memory that they use."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -13,6 +15,8 @@ from torch.autograd import forward_ad
 FRESHLY_MAPPED = 2**25
 # On the CPU, passes over this many elements at a time find them in the cache.
 BLOCK = 2**18
+# The memory of the last `recycled` tensor that has died.
+_spare: deque[Any] = deque(maxlen=1)
 
 
 def pin_address(tensor: Tensor) -> Tensor:
@@ -29,6 +33,23 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
         return torch.empty(shape, dtype=dtype, device=device)
     storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
+
+
+def recycled(shape: Sequence[int]) -> Tensor:
+    """An empty float32 tensor on the CPU, for a large temporary of every step. It takes the memory of the last one
+    once nothing refers to that, since a virtual machine can take longer to map memory than a kernel to fill it.
+    """
+    count = math.prod(shape)
+    if 4 * count < FRESHLY_MAPPED:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        memory = ()
+    memory = memory if count <= len(memory) <= 4 * count else np.empty(count, np.float32)
+    lent = memory[:count]
+    weakref.finalize(lent, _spare.append, memory)
+    return torch.from_numpy(lent).view(tuple(shape))
 
 
 class DeviceModule(torch.nn.Module):
