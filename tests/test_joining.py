@@ -249,3 +249,18 @@ def test_labels_last_through_a_copy_and_into_a_backends_world():
     datas[1].model.body("wall").pos[0] = 5
     close(sensor(backend.poses())["label"], 7)
     close(copy.deepcopy(sensor.world.scene).labels, labelled.labels)
+
+
+def test_a_cloud_follows_the_simulators_lens_mount_and_static_frame():
+    model = model_of(
+        """<geom type="plane" size="0 0 1"/><body name="table" pos="0.5 0 0.3" euler="0 0 30"/>
+        <camera name="top" pos="0.1 0 2" euler="10 0 0" resolution="8 6" fovy="40"/>"""
+    )
+    datas = [mujoco.MjData(copy.copy(model)) for _ in range(2)]
+    backend = backends.create("mujoco", data=datas)
+    parts = backend.scene, torchray.Mount.from_camera("top"), torchray.Pinhole.from_camera(backend.scene, "top")
+    cloud = torchray.Pipeline(torchray.DepthCamera(*parts, max_distance=9), torchray.nn.Points("table"), num_envs=2)
+    cloud(backend.poses())
+    own = datas[1].model
+    own.cam_fovy[0], own.cam_pos[0, 2], own.body("table").pos[2] = 70, 3, 0.8
+    close(cloud(backend.poses())["point"][..., 2], [[-0.3], [-0.8]], 1e-5)

@@ -18,22 +18,22 @@ from torchray.nn.join import BODY, NUMBER, START, STRIDE
 from torchray.nn.stage import Stage
 from torchray.pipeline.joint import Body, captured, joins
 from torchray.reading import Reading
-from torchray.scene import Scene
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.mount import Mount
 from torchray.sensors.randomization import Randomization
 from torchray.sensors.rig import Rig
 from torchray.sensors.sensor import Sensor
 from torchray.settings import is_ours
+from torchray.world.world import World
 from torchray_kernels.query import Poses
 
 
 class Bodies(DeviceModule):
     """The bodies that stages name, found in a sensor's scene."""
 
-    def __init__(self, scene: Scene, names: Sequence[Body]) -> None:
+    def __init__(self, world: World, names: Sequence[Body]) -> None:
         super().__init__()
-        self.names, self.rig = tuple(names), Rig(scene, [Mount(name) for name in names], None, Randomization())
+        self.names, self.rig = tuple(names), Rig(world, [Mount(name) for name in names], None, Randomization())
 
     def forward(self, poses: Poses, envs: int) -> Tensor:
         """[envs, bodies, 7]."""
@@ -56,7 +56,7 @@ class Lane(Module):
         leading = {path: before for path, (before, _) in joins(stages).items()}
         self.joined, self.captured, self.bodies = bool(leading), captured(stages), None
         if names := tuple(dict.fromkeys([*self.captured, *followed])):
-            self.bodies = Bodies(sensor.world.scene, names).to(sensor.device)
+            self.bodies = Bodies(self.sensor.world, names).to(sensor.device)
             self.sensor.world.bodies_read |= frozenset(self.bodies.rig.ids)
             if self.captured:
                 self.bodies.hold("last", (envs, len(self.captured), 7))
@@ -65,6 +65,9 @@ class Lane(Module):
         options["needs"] = [name for stage in every if isinstance(stage, Stage) for name in stage.needs]
         # Rays that never change, and that only our stages move, are moved once and for all, and no ring stores them.
         fixed = sensor.has_fixed_rays and all(is_ours(type(stage)) for own in leading.values() for stage in own)
+        # A simulator may yet change the intrinsics of its camera.
+        simulated = sensor.world.variables is not None and sensor.world.variables.followed
+        fixed &= not (simulated and any(kind == "lens" for kind, _ in sensor.world.frames_read))
         self.sensor.prepare(**options, lined=self.joined)
         self.rays = {path: self._rays_after(own) if fixed else {} for path, own in leading.items()}
         if self.joined and fixed:

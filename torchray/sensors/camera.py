@@ -53,8 +53,9 @@ class DepthCamera(Sensor):
         self.limit = checks.choice("limit", limit, ("range", "depth"))
         self._set_pixels(lens.pixels())
         cameras = list(scene.description.cameras)
-        self.camera = cameras.index(lens.camera) if lens.camera in cameras else None
-        if self.camera is not None:
+        self.camera = None
+        if isinstance(lens, Pinhole) and lens.camera is not None and lens.camera in cameras:
+            self.camera = cameras.index(lens.camera)
             self.world.frames_read |= {("lens", self.camera)}
             self.unchanged = self.own(torch.tensor([[1, 1, 0, 0]], dtype=torch.float32))
             self.focal = self.own(torch.tensor([lens.fx, lens.fy], dtype=torch.float32))
