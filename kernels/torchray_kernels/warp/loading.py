@@ -105,19 +105,22 @@ def load_values(memory: Memory, scratch: Memory, chunk: Chunk, source: Source, a
 
 
 @wp.func
-def load_triple(memory: Memory, scratch: Memory, chunk: Chunk, source: Source) -> Triple:
-    at = chunk.env * memory.env_stride + (chunk.start + source.first) * memory.item_stride
-    if memory.item_stride == 0:
-        return triple_of(memory, at, memory.axis_stride)
-    packed = memory.item_stride == 3 and memory.axis_stride == 1
-    if packed and not source.sorted and chunk.rays - source.first >= PACKET:
-        gap = source.gap
-        return Triple(load_axis(memory, at, gap, 0), load_axis(memory, at, gap, 1), load_axis(memory, at, gap, 2))
+def load_scattered(memory: Memory, scratch: Memory, chunk: Chunk, source: Source) -> Triple:
     return Triple(
         load_values(memory, scratch, chunk, source, 0),
         load_values(memory, scratch, chunk, source, 1),
         load_values(memory, scratch, chunk, source, 2),
     )
+
+
+@wp.func
+def load_triple(memory: Memory, scratch: Memory, chunk: Chunk, source: Source) -> Triple:
+    at = chunk.env * memory.env_stride + (chunk.start + source.first) * memory.item_stride
+    packed = memory.item_stride == 3 and memory.axis_stride == 1
+    if packed and not source.sorted and chunk.rays - source.first >= PACKET:
+        gap = source.gap
+        return Triple(load_axis(memory, at, gap, 0), load_axis(memory, at, gap, 1), load_axis(memory, at, gap, 2))
+    return load_scattered(memory, scratch, chunk, source)
 
 
 @wp.func
@@ -180,8 +183,13 @@ def keep_ray(scratch: Memory, at: int, ray: Rays) -> None:
 @wp.func
 def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source, at: int) -> Loaded:
     """With a point frame it also keeps the rays as given, for their points."""
-    origin = load_triple(call.origins, scratch, chunk, source)
-    direction = load_triple(call.directions, scratch, chunk, source)
+    # A sensor has one origin or one direction, and the call would pass it through the stack.
+    origin = triple_of(call.origins, chunk.env * call.origins.env_stride, call.origins.axis_stride)
+    if call.origins.item_stride != 0:
+        origin = load_triple(call.origins, scratch, chunk, source)
+    direction = triple_of(call.directions, chunk.env * call.directions.env_stride, call.directions.axis_stride)
+    if call.directions.item_stride != 0:
+        direction = load_triple(call.directions, scratch, chunk, source)
     good = at_most(absolute(dot(direction, direction) - 1.0), UNIT_ERROR)
     if good != EVERY_LANE:
         direction = unit(direction, good)

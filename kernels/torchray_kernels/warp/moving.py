@@ -1,5 +1,7 @@
 """The geoms that move. Each body is first only a box around its origin, and is placed once a bundle comes near it."""
 
+from typing import Any
+
 import warp as wp
 
 from torchray_kernels import layout
@@ -9,7 +11,6 @@ from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import PACKET, compress, count, lanes
 from torchray_kernels.warp.memory import (
     Memory,
-    load_lanes,
     load_slots,
     load_vec3,
     part,
@@ -24,7 +25,7 @@ from torchray_kernels.warp.memory import (
     word,
 )
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.poses import Pose, load_pose, put_box, record_pose, world_bounds
+from torchray_kernels.warp.poses import Pose, load_pose
 from torchray_kernels.warp.rays import Triple, load_fields, shift, triple_of
 from torchray_kernels.warp.room import groups_start, near_groups_start, placed_nodes_start
 
@@ -98,9 +99,36 @@ def slot_of(index: int) -> int:
     return (index >> 3) * layout.NODE_WORDS + (index & 7)
 
 
+# Three lanes of four hold a column. In scalars, placing takes twice as long.
+_PLACE = f"""typedef float F __attribute__((ext_vector_type(4)));
+assert(source.size >= {layout.GEOM_WORDS} && record + {layout.GEOM_WORDS} <= scratch.size);
+const float* s = (const float*)source.address; float* out = (float*)scratch.address;
+F body[3], turn[3], position = {{shift[0], shift[1], shift[2], 0}};
+for (int k = 0; k < 3; ++k) body[k] = F{{rotation.data[0][k], rotation.data[1][k], rotation.data[2][k], 0}};
+for (int k = 0; k < 3; ++k) turn[k] = body[0] * s[k] + body[1] * s[3 + k] + body[2] * s[6 + k];
+#define MIX(m, at) (m[0] * s[at] + m[1] * s[at + 1] + m[2] * s[at + 2])
+position += MIX(body, {layout.GEOM_POSITION});
+F sizes[3], words[3] = {{
+    {{turn[0].x, turn[1].x, turn[2].x, turn[0].y}}, {{turn[1].y, turn[2].y, turn[0].z, turn[1].z}},
+    {{turn[2].z, position.x, position.y, position.z}}}};
+for (int k = 0; k < 3; ++k) sizes[k] = __builtin_elementwise_abs(turn[k]);
+F centre = position + MIX(turn, {layout.GEOM_CENTRE}), half = MIX(sizes, {layout.GEOM_HALF});
+F far = __builtin_elementwise_abs(centre) + half;
+half += {layout.PADDING}f * (far + far.yzxw + far.zxyw);
+__builtin_memcpy(out + record, words, 48); __builtin_memcpy(out + record + 12, s + 12, 4 * {layout.GEOM_WORDS - 12});
+wp::mat_t<2, 3, float> box; for (int k = 0; k < 3; ++k) box.data[0][k] = centre[k], box.data[1][k] = half[k];
+return box;"""
+Box: Any = wp.types.matrix((2, 3), wp.float32)
+
+
+@wp.func_native(_PLACE)
+def place_record(source: Memory, rotation: wp.mat33, shift: wp.vec3, scratch: Memory, record: int) -> Box:
+    """Write a record in the world frame. Returns the centre and the padded half extents of its box."""
+
+
 @wp.func
 def place_group(call: Call, scratch: Memory, env: int, start: int, group: int) -> None:
-    """Write its geoms' records in the world frame and their boxes, and draw its own box in around those."""
+    """Write its geoms' records and boxes, and draw its own box in around those."""
     carrier = word(call.moving, start * layout.MOVING_WORDS + layout.MOVING_BODY)
     body = Pose(wp.identity(3, float), wp.vec3(), True)
     if carrier >= 0:
@@ -113,18 +141,12 @@ def place_group(call: Call, scratch: Memory, env: int, start: int, group: int) -
         slot = placed_nodes_start(call) + slot_of(index)
         put_word(scratch, slot + layout.NODE_LINKS, layout.EMPTY)
         if body.valid and word(source, layout.GEOM_HIDDEN) == 0:
-            local = record_pose(source, 0)
-            pose = Pose(body.rotation * local.rotation, body.position + body.rotation * local.position, True)
-            record = room.PLACED + index * layout.GEOM_WORDS
-            put_lanes(scratch, record, load_lanes(source, 0))
-            put_lanes(scratch, record + layout.LINE, load_lanes(source, layout.LINE))
-            for axis in range(3):
-                put_vec3(scratch, record + layout.GEOM_ROTATION + 3 * axis, 1, pose.rotation[axis])
-            put_vec3(scratch, record + layout.GEOM_POSITION, 1, pose.position)
-            padded = put_box(scratch, slot, world_bounds(pose, source, 0))
+            box = place_record(source, body.rotation, body.position, scratch, room.PLACED + index * layout.GEOM_WORDS)
+            put_vec3(scratch, slot + layout.NODE_CENTRE, layout.WIDTH, box[0])
+            put_vec3(scratch, slot + layout.NODE_HALF, layout.WIDTH, box[1])
             put_word(scratch, slot + layout.NODE_LINKS, index << layout.TAG_BITS | layout.GEOM)
-            low = wp.min(low, padded.low)
-            high = wp.max(high, padded.high)
+            low = wp.min(low, box[0] - box[1])
+            high = wp.max(high, box[0] + box[1])
         index += 1
     put_vec3(scratch, group + room.GROUP_LOW, PACKET, low)
     put_vec3(scratch, group + room.GROUP_HIGH, PACKET, high)
