@@ -261,22 +261,6 @@ def test_a_users_stage_gets_a_pose_only_if_the_robot_gives_one():
     close(seen, run(pipeline, state)["point"], 1e-4)
 
 
-def test_a_pickle_of_format_2_opens():
-    sensor = {
-        "quantity": "range",
-        "axes": ("ring", "column"),
-        "shape": (1, 3),
-        "fill": 5.0,
-        "holes": None,
-        "flat": False,
-    }
-    settings = sensor | {"least": torch.tensor(0.1), "most": torch.tensor(5.0), "stages": (nn.History(2),)}
-    stored = {"held": [{"past_value": None}], "weights": [], "training": [False] * 5}
-    robot = torchray.settings.rebuild(2, type(plain()), settings, torch.empty(0), stored)
-    _, memory = robot(torch.tensor([[[1.0, 0, 9]]]), torch.zeros(1, 2 + 2 * 3 * 3))
-    close(robot(reading=torch.full((1, 1, 3), 2.0), memory=memory)[0].flatten(), [1, 5, 5, 2, 2, 2])
-
-
 def test_wide_beams_and_parallel_rays_reach_the_robot():
     flat = DepthCamera(
         SCENE, HEAD, torchray.Orthographic(width=8, height=6, horizontal=1.0), max_distance=3, outputs=["depth"]

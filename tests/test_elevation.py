@@ -234,10 +234,19 @@ def test_it_remembers_what_it_has_passed_until_that_scrolls_away_or_the_row_rese
     assert (first["variance"][~first["valid"]] == 0.05).all()
     later = pipeline(at((1.2, 0.3, 1.5), (1.2, 0.3, 1.5), reset=[False, True]))
     assert later["height"][:, MIDDLE - 7].tolist() == pytest.approx([1.4, -1])
-    pipeline(at((2.5, 0.3, 1), (math.nan, 0, 1)))
+    pipeline(at((2.5, 0.3, 1), (1e3, 0, 1)))
     back = pipeline(at((1.2, 0.3, 1), (1.2, 0.3, 1)))
     assert back["valid"][:, MIDDLE - 7].tolist() == [False, False]
     assert back["height"][:, MIDDLE].tolist() == pytest.approx([1, 1])
+
+
+def test_a_pose_that_is_no_number_counts_as_the_last_and_keeps_the_map():
+    pipeline = mapper(sensor=camera(fov=30), fill=-1)
+    pipeline(at((0.5, 0.3, 1)))
+    last = pipeline(at((1.2, 0.3, 1.5)))["height"]
+    for state in (at((math.nan, 0.3, 1.5)), at((1.2, 0.3, 1.5), turn=(0, 0, 0, 0)), at((1.2, 0.3, 1.5))):
+        torch.testing.assert_close(pipeline(state)["height"], last)
+    assert last[0, MIDDLE - 7] == pytest.approx(1.4)
 
 
 def test_one_outlier_is_rejected_and_a_change_that_lasts_gets_through():

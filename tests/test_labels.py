@@ -125,3 +125,22 @@ def test_a_backend_s_scene_still_follows_its_simulator():
 def test_mistakes_are_named(method, values, message):
     with pytest.raises(TorchrayError, match=message):
         getattr(marked(), method)(values)
+
+
+def test_a_checkpoint_refuses_labels_that_mean_something_else():
+    def labelled(labels):
+        camera = DepthCamera(marked().with_labels(labels), EYE, LENS, max_distance=9, outputs=["depth", "label"])
+        return Pipeline(camera, num_envs=2)
+
+    saved = labelled({"floor": 3}).state_dict()
+    labelled({"floor": 3, "crate_.*": 8}).load_state_dict(saved)
+    with pytest.raises(TorchrayError, match="floor: saved 3, here 4"):
+        labelled({"floor": 4}).load_state_dict(saved)
+
+
+def test_a_box_with_open_sides_crops_labelled_points_by_height_alone():
+    camera = DepthCamera(marked(), EYE, LENS, max_distance=9, outputs=["depth", "label"])
+    above = nn.CropBox((-np.inf, -np.inf, 0.01), (np.inf, np.inf, np.inf))
+    every, kept = (Pipeline(camera, nn.Points(), *crop, num_envs=2)(STATE.copy()) for crop in ([], [above]))
+    assert torch.equal(kept["valid"], every["valid"] & (every["point"][..., 2] >= 0.01))
+    assert 0 < kept["valid"].sum() < every["valid"].sum()

@@ -330,7 +330,10 @@ def test_the_frames_body_is_read_though_no_sensor_needs_it():
         (lambda: [nn.Points(heading=True)], "needs the body"),
         (lambda: [nn.Normalize(0, 4), nn.Points()], "put Points before Normalize"),
         (lambda: [nn.CropBox((0, 0, 0), (1, 1, 1))], "put nn.Points before it"),
-        (lambda: [nn.Points(), nn.History(2), nn.CropBox((0, 0, 0), (1, 1, 1))], "before History"),
+        (
+            lambda: [nn.Points(), nn.History(2), nn.CropBox((0, 0, 0), (1, 1, 1))],
+            "History, Normalize, Flatten and learned modules after it",
+        ),
         (lambda: [nn.Points(), nn.CropBox((0, 0, 0), (1, 0, 1))], "low < high"),
         (lambda: [nn.Points(), nn.RangeNoise(0.1)], "before nn.Points"),
         (lambda: [nn.Points(), nn.Dropout(0.1)], "before nn.Points"),

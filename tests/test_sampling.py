@@ -277,7 +277,7 @@ def test_onnx_runtime_gives_what_the_kernels_give(tmp_path):
     ("mistake", "message"),
     [
         (lambda: torchray.Pipeline(cameras()[0], nn.SamplePoints(8), num_envs=1), "put nn.Points before it"),
-        (lambda: observe(nn.History(2), nn.Voxels(LOW, HIGH, size=0.1)), "put it before History"),
+        (lambda: observe(nn.History(2), nn.Voxels(LOW, HIGH, size=0.1)), "History, .* after it"),
         (lambda: nn.SamplePoints(8)(torch.zeros(1, 20, 3)), "only in a Pipeline"),
         (lambda: nn.SamplePoints(8, "fps"), "'farthest', 'voxel', 'random'"),
         (lambda: nn.SamplePoints(8, "random", size=0.1), "leave it out"),

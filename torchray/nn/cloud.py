@@ -27,7 +27,10 @@ def need_cloud(stage: Stage, description: Description, *, placed: bool = False) 
     """Returns its number of points. `placed` asks that `reading.pose` take all of them to the world."""
     name = type(stage).__name__
     if description.axes != CLOUD or description.unit != "m":
-        remedy = "put it before History, Normalize and Flatten" if description.sources else "put nn.Points before it"
+        made = description.sources or description.quantity == "point"
+        remedy = "put nn.Points before it" + ", and History, Normalize, Flatten and learned modules after it" * bool(
+            made
+        )
         raise TorchrayError(
             f"{name} needs a cloud [envs, n, 3] in metres, but got {description.quantity!r} "
             f"[envs, {', '.join(map(str, description.shape))}]; {remedy}"

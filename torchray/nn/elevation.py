@@ -17,6 +17,7 @@ from torchray.nn import cloud
 from torchray.nn.points import Points
 from torchray.nn.sampling import CUBES, OnCloud
 from torchray.reading import POSE, Description, Pose, Reading
+from torchray_kernels import layout
 from torchray_kernels.elevation import FOOTPRINT, HEIGHT, PARTS, VARIANCE, Frame, Rules
 from torchray_kernels.reference.elevation import fused
 
@@ -97,7 +98,7 @@ class ElevationMap(OnCloud):
 
     def bind(self, description: Description) -> Description:
         cloud.need_cloud(self, description, placed=True)
-        self.seen, self.corner = cloud.arrivals(description), State([2])
+        self.seen, self.corner, self.last_pose = cloud.arrivals(description), State([2]), State([7])
         if self._drifts:
             # Where the body was, and the odometry's errors of position and heading.
             self.odometry = State([7])
@@ -110,7 +111,7 @@ class ElevationMap(OnCloud):
         self.past_maps = self.hold("past_maps", (envs, 2, 3, self.side, self.side))
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
-        body = Pose(*(part.detach() for part in tick.pose(self.frame)))
+        body = self._body(tick)
         believed, slip = self._odometry(body.pos, tick)
         corner = (believed[:, :2] * (1 / self.size)).floor() - self.side // 2
         # From here on, x and y count cells from the corner, so that they keep their precision far from the origin.
@@ -139,6 +140,14 @@ class ElevationMap(OnCloud):
             others["variance"] = torch.where(valid, variance, Rules(*self._rules).max_variance)
         return cloud.without_points(reading, torch.where(valid, height, self.fill), valid, **others)
 
+    def _body(self, tick: Tick) -> Pose:
+        """Where the pose is no number, as when odometry drops out, the last one stands and the map is kept."""
+        now = torch.cat(tick.pose(self.frame), 1).detach()
+        # A sum of sizes is below this only if none is NaN.
+        good = (now.abs().sum(1) < layout.MAX_LENGTH) & (now[:, 3:].abs().sum(1) > 0)
+        pose = tick.keep(self.last_pose, by_rows(good, now, tick.recall(self.last_pose, now)))
+        return Pose(pose[:, :3], pose[:, 3:])
+
     def _odometry(self, pos: Tensor, tick: Tick) -> tuple[Tensor, Tensor | None]:
         """Where the robot believes it is, and the error of its heading. Both walk at random as it travels."""
         if not (self._drifts and tick.ledger.simulated):
@@ -156,7 +165,7 @@ class ElevationMap(OnCloud):
         return torch.cat([vectors[..., :2] * (1 / self.size), vectors[..., 2:]], -1)
 
     def _shift(self, corner: Tensor, tick: Tick) -> Tensor:
-        """A reset, a leap or a pose that is no number scrolls all of the map away."""
+        """A reset or a leap scrolls all of the map away."""
         shift = tick.keep(self.corner, corner) - tick.recall(self.corner)
         return torch.where((shift.abs() < self.side) & (tick.frame > 0)[:, None], shift, self.side).long()
 

@@ -19,6 +19,7 @@ from torchray.nn.placing import Lines, by_hand, placed
 from torchray.nn.stage import Stage
 from torchray.nn.timing import History
 from torchray.reading import POSE, Description, Reading
+from torchray_kernels import layout
 
 MEASUREMENTS = ("depth", "range", "height")
 
@@ -150,6 +151,13 @@ def _side_by_side(name: str, readings: Sequence[Reading], valid: Tensor) -> Tens
     return cloud.masked(torch.cat([parts.get(at, miss.expand(shape)) for at, shape in enumerate(shapes)], 1), valid)
 
 
+def _corner(name: str, value: Any) -> tuple[float, ...]:
+    """An infinite end leaves that side open."""
+    if isinstance(value, tuple | list):
+        value = [math.copysign(layout.HUGE, x) if isinstance(x, float) and math.isinf(x) else x for x in value]
+    return tuple(checks.array(name, value, (3,)).tolist())
+
+
 class CropBox(Stage):
     """Keeps a cloud's points from `low` to `high`, both included; or, with `invert`, all others."""
 
@@ -157,7 +165,7 @@ class CropBox(Stage):
 
     def __init__(self, low: Sequence[float], high: Sequence[float], *, invert: bool = False) -> None:
         super().__init__()
-        self.low, self.high = (tuple(checks.array(*corner, (3,)).tolist()) for corner in (("low", low), ("high", high)))
+        self.low, self.high = (_corner(*given) for given in (("low", low), ("high", high)))
         if any(least >= most for least, most in zip(self.low, self.high, strict=True)):
             raise TorchrayError(f"CropBox needs low < high on each axis; got {self.low} and {self.high}")
         self.invert = bool(invert)

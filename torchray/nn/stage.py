@@ -147,7 +147,7 @@ def need_whole(stage: torch.nn.Module, description: Description) -> None:
         first, *others = description.outputs
         raise TorchrayError(
             f"{type(stage).__name__} would change {first!r} and not {others}, which no longer lie on its elements; "
-            "put it earlier among the stages, or take those outputs from a sensor of their own"
+            "put it earlier among the stages, leave those out of outputs=, or take them from a sensor of their own"
         )
 
 

@@ -1,7 +1,10 @@
 """The stages and a policy as one ONNX file."""
 
 import copy
-from collections.abc import Callable, Mapping
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +65,21 @@ def save(stages: Any, path: Path, policy: Policy | None, inputs: Mapping[str, An
             raise TorchrayError(f"the file would have two inputs or outputs named {twice[0]!r}; rename the policy's")
         examples |= further
     named = {"input_names": names[: len(examples)], "output_names": names[len(examples) :]}
-    with torch.no_grad():
+    with torch.no_grad(), _quiet():
         torch.onnx.export(module, tuple(examples.values()), path, external_data=False, verbose=False, **named)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports each constant that it does not fold, and torch's own deprecations."""
+    logger = logging.getLogger("onnxscript")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _example(name: str, value: Any, device: torch.device) -> Tensor:

@@ -36,7 +36,9 @@ def _differences(path: str, saved: Any, current: Any) -> Iterator[str]:
         if not _overlap(saved, current):
             yield _line(path, saved, current)
     elif isinstance(saved, Mapping) and isinstance(current, Mapping):
-        for key in dict.fromkeys([*saved, *current]):
+        # Another terrain has other geoms to label.
+        shared = [key for key in saved if key in current]
+        for key in shared if path.endswith(".sensor.labels") else dict.fromkeys([*saved, *current]):
             yield from _differences(f"{path}.{key}", saved.get(key, "absent"), current.get(key, "absent"))
     elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) and saved:
         inner = [

@@ -241,6 +241,7 @@ class Sensor(KeyedModule):
             "mounts": self.rig.spec(),
             "frame": self.description.frame,
             **{name: getattr(self, name) for name in names},
+            **({"labels": dict(self.world.scene.appearance.labels)} if "label" in self.outputs else {}),
         }
 
     def limits(self) -> tuple[Tensor, Tensor]:

@@ -94,7 +94,9 @@ def plot_heights(heights: Any, points: Any, *, valid: Any = None) -> Any:
     return figure
 
 
-def plot_points(points: Any, *, valid: Any = None, labels: Any = None, names: Mapping[int, str] | None = None) -> Any:
+def plot_points(
+    points: Any, *, valid: Any = None, labels: Any = None, names: Mapping[int, str] | Sequence[str] = ()
+) -> Any:
     """A sensor's "point" output, or any [..., 3], from above and in perspective.
 
     It is coloured by z, or by `labels`, a whole number for each point, which `names` gives words for.
@@ -120,8 +122,9 @@ def plot_points(points: Any, *, valid: Any = None, labels: Any = None, names: Ma
     perspective.view_init(elev=30, azim=-150)
     if not marks:
         figure.colorbar(shown, ax=above, label="z, m")
+    words = names if isinstance(names, Mapping) else dict(enumerate(names))
     for place, label in enumerate(map(int, present[:MAX_LABELS])):
-        above.plot([], [], "o", color=style["cmap"](place), label=(names or {}).get(label, str(label)))
+        above.plot([], [], "o", color=style["cmap"](place), label=words.get(label, str(label)))
     if len(present):
         figure.legend(loc="outside right center", frameon=False)
     return figure
@@ -181,6 +184,7 @@ def plot_elevation(heights: Any, points: Any, *, valid: Any = None, variance: An
         else:
             shown = _dots(axes, x, y, values, float(np.clip(20_000 / len(x), 2, 200)))
         axes.set(xlabel="x, m", ylabel="y, m", aspect="equal")
+        axes.locator_params(nbins=5)
         figure.colorbar(shown, ax=axes, label=label)
     return figure
 
