@@ -166,9 +166,11 @@ def test_an_image_of_another_shape_is_a_crop_of_the_sensor(width, height):
 def test_rays_are_those_that_mujoco_warp_renders(attributes, width, height):
     mjw = pytest.importorskip("mujoco_warp", reason="mujoco_warp is not installed")
     model = model_of(f'<geom size="1"/><camera name="eye" resolution="40 30" {attributes}/>')
-    rays = mjw.create_render_context(model, cam_res=(width, height)).ray.numpy().reshape(height, width, 3)
+    rays = mjw.create_render_context(model, cam_res=(width, height)).ray.numpy()[:, [2, 0, 1]] * (-1, -1, 1)
     lens = Pinhole.from_camera(Scene.from_mujoco(model), "eye", width=width, height=height)
-    close(lens.directions(), rays[..., [2, 0, 1]] * (-1, -1, 1))
+    # MuJoCo Warp 4 keeps its rays in tiles, so only the first is in its place.
+    gaps = np.abs(lens.directions().numpy().reshape(-1, 1, 3) - rays).max(-1)
+    close([gaps[0, 0], gaps.min(0).max(), gaps.min(1).max()], 0)
 
 
 @pytest.mark.parametrize(

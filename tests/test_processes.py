@@ -60,7 +60,7 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
         pytest.skip("AVX2 needs an x86 processor")
     names = (
         "geometry_cases precision random_scenes build ops variables multihop ray_order inconsistent_tensors odd_batches"
-        " sensor_inputs"
+        " sensor_inputs worlds"
     )
     files = [f"tests/test_{name}.py" for name in names.split()]
     chosen = "(warp and not opcheck) or threads or unordered or crowded or (large_scenes and cpu-10)"
@@ -70,10 +70,8 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
 @pytest.mark.parametrize(
     "chosen",
     [
-        {
-            "80": ["place variants", "scan"],
-            "90": ["place", "mounts", "tiles", "keys", "order", "sensor", "randomised camera", "all"],
-        },
+        {"90": ["place", "mounts", "tiles", "keys", "order", "sensor"]},
+        pytest.param({"80": ["place variants", "scan"], "90": ["randomised camera", "all"]}, marks=pytest.mark.slow),
         pytest.param(
             {"90": ["cull", "place culled", "refit geoms", "refit surface", "camera, variables", "all, variables"]},
             marks=pytest.mark.slow,

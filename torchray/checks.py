@@ -122,10 +122,13 @@ def path(value: Any) -> Path:
 
 def unit_quaternions(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:
     quat = array(name, value, shape)
-    length: Array = np.linalg.norm(quat, axis=-1, keepdims=True)
-    if (length < 1e-9).any():
+    largest = np.abs(quat).max(-1, keepdims=True)
+    if (largest < 1e-9).any():
         raise TorchrayError(f"{name} holds a zero quaternion; the identity is (1, 0, 0, 0), in the order wxyz")
-    return quat / length
+    # The square of a huge one would overflow.
+    quat = np.where(largest > 1e9, quat / largest, quat)
+    unit: Array = quat / np.linalg.norm(quat, axis=-1, keepdims=True)
+    return unit
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
