@@ -12,7 +12,7 @@ import torchray
 from tests.helpers import about, posed
 from torchray import cloud_ops, nn
 from torchray.errors import TorchrayError
-from torchray.module import recycled
+from torchray.module import empty
 from torchray.pipeline import blocks
 from torchray_kernels.clouds import Grid
 
@@ -189,14 +189,14 @@ def test_a_large_batch_is_taken_in_blocks_and_gives_the_same(last, monkeypatch):
 
 
 def test_a_clouds_memory_is_used_again_only_when_nothing_refers_to_it():
-    first = recycled((3, 2**22))
+    first = empty((3, 2**22 + 1), torch.float32, torch.device("cpu"))
     address, view = first.data_ptr(), first[1]
     del first
-    second = recycled((3, 2**22))
+    second = empty((3, 2**22 + 1), torch.float32, torch.device("cpu"))
     assert second.data_ptr() != address
     view[0] = 7
     del view
-    assert recycled((3, 2**22))[1, 0] == 7
+    assert empty((3, 2**22 + 1), torch.float32, torch.device("cpu"))[1, 0] == 7
 
 
 def test_random_points_change_with_each_frame_and_not_between_frames():

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,8 @@ from torch.autograd import forward_ad
 FRESHLY_MAPPED = 2**25
 # On the CPU, passes over this many elements at a time find them in the cache.
 BLOCK = 2**18
-# The memory of the last `recycled` tensor that has died.
-_spare: deque[Any] = deque(maxlen=1)
+# The memory of the last large tensors that have died: about as many as one step makes.
+_spare: deque[Any] = deque(maxlen=8)
 
 
 def pin_address(tensor: Tensor) -> Tensor:
@@ -27,29 +28,29 @@ def pin_address(tensor: Tensor) -> Tensor:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, for the inside of ops. NumPy asks for huge pages, which are first written six times as fast."""
+    """`torch.empty`, for the inside of ops. A large one on the CPU takes the memory of one that has died.
+
+    A virtual machine can take longer to map memory than a kernel takes to fill it.
+    """
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < FRESHLY_MAPPED:
         return torch.empty(shape, dtype=dtype, device=device)
-    storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+    memory = _spare_memory(size)
+    lent = memory[:]
+    weakref.finalize(lent, _spare.append, memory)
+    storage = torch.from_numpy(lent).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
 
 
-def recycled(shape: Sequence[int]) -> Tensor:
-    """An empty float32 tensor on the CPU, for a large temporary of every step. It takes the memory of the last one
-    once nothing refers to that, since a virtual machine can take longer to map memory than a kernel to fill it.
-    """
-    count = math.prod(shape)
-    if 4 * count < FRESHLY_MAPPED:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-    try:
-        memory = _spare.pop()
-    except IndexError:
-        memory = ()
-    memory = memory if count <= len(memory) <= 4 * count else np.empty(count, np.float32)
-    lent = memory[:count]
-    weakref.finalize(lent, _spare.append, memory)
-    return torch.from_numpy(lent).view(tuple(shape))
+def _spare_memory(size: int) -> Any:
+    """Or new memory from NumPy, which asks for huge pages. Each step here is atomic, so threads need no lock."""
+    with suppress(IndexError):
+        for _ in range(len(_spare)):
+            memory = _spare.popleft()
+            if len(memory) == size:
+                return memory
+            _spare.append(memory)
+    return np.empty(size, np.uint8)
 
 
 class DeviceModule(torch.nn.Module):

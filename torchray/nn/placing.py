@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchray import cloud_ops, rotations
 from torchray.ledger import stored_mask
-from torchray.module import differentiated, empty, recycled
+from torchray.module import differentiated, empty
 
 
 class Lines(NamedTuple):
@@ -56,7 +56,7 @@ def _transform(pose: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _in_one_pass(lines: Sequence[Lines]) -> tuple[Tensor, Tensor]:
     sizes, like = [own.value.shape[1:].numel() for own in lines], lines[0].value
-    points = recycled((len(like), 3, sum(sizes)))
+    points = empty((len(like), 3, sum(sizes)), torch.float32, like.device)
     masks = empty((len(like), sum(sizes)), torch.bool, like.device)
     for own, planes, mask in zip(lines, points.split(sizes, 2), masks.split(sizes, 1), strict=True):
         known, turn, pos = _transform(own.pose)
