@@ -63,6 +63,11 @@ PATCH_AS_BLOCK = tuple(
     for axis in range(3)
 )
 
+# A height field that is all patches has two more words in its root: how many lines before it the patches begin, row
+# by row, and how many a block of the top of its base. Otherwise they are zero.
+ROOT_PATCHES = 61
+ROOT_FLOOR = 62
+
 # A geom's record. Its pose is in the world if it is static and in its body if it moves.
 GEOM_WORDS = 32
 GEOM_ROTATION = 0  # 3 x 3 by rows

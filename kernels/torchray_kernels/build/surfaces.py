@@ -134,6 +134,10 @@ def encode_field(field: Field, first_line: int) -> tuple[Surfaces, Origins]:
     ]
     leaves = np.concatenate([patches, _blocks(triangles[members], np.where(part[members] <= TOP, 0, -1))])
     surface = _with_nodes(leaves, binary.refit(trees, boxes), links, first_line, trees)
+    if not len(coarse):
+        root = surface.lines[len(leaves) :].reshape(-1)
+        root[layout.ROOT_PATCHES] = len(leaves)
+        root[layout.ROOT_FLOOR] = layout.BLOCK_LINES * (len(members) - np.argmax(part[members[:, 0]] == TOP))
     return surface, Origins(corners[..., 1], pieces, members, grid)
 
 

@@ -12,13 +12,13 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.beams import finish_beams, longest_beam, push_touched, put_faces
 from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
 from torchray_kernels.warp.call import Call
+from torchray_kernels.warp.grid import grid_of, is_walked, walk_grid
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
     count,
     first,
     fma,
-    fms,
     lanes,
     less,
     maximum,
@@ -26,14 +26,26 @@ from torchray_kernels.warp.lanes import (
     select,
     with_bits,
 )
-from torchray_kernels.warp.leaves import meet_leaf
+from torchray_kernels.warp.leaves import meet_leaf, open_leaf
 from torchray_kernels.warp.loading import size_of
-from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, prefetch, put_lanes, put_word, real, word
+from torchray_kernels.warp.memory import (
+    Memory,
+    load_lanes,
+    load_vec3,
+    prefetch,
+    put_lanes,
+    put_real,
+    put_vec3,
+    put_word,
+    real,
+    word,
+)
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
 from torchray_kernels.warp.queue import enqueue, queue_is_full
 from torchray_kernels.warp.rays import (
     Span,
     Triple,
+    cross,
     dot,
     from_geom_position,
     load_fields,
@@ -49,8 +61,7 @@ NODE_COST = 12
 PACKET_COST = 3
 START_COST = 48
 # What a packet pays for a leaf, in single rays' visits.
-PATCH_COST = 3
-BLOCK_COST = 4
+LEAF_COST = 3
 # A node that this many beams touch is opened without asking their rays.
 TRUSTED_BEAMS = 8
 INDEX_BITS = room.MAX_ENTRIES - 1
@@ -71,19 +82,25 @@ def entry_of(span: Span, index: int) -> Lanes:
 
 
 @wp.func
-def stop_at(
-    call: Call, scratch: Memory, bundle: int, packets: int, box: Box, link: int, geom: float, key: float
-) -> None:
+def stop_at(call: Call, scratch: Memory, bundle: int, packets: int, box: Box, link: int, on_grid: bool) -> None:
     """A packet with enough rays in a leaf meets it now. Other rays note an entry."""
     index = new_entry(scratch, link)
     tag = link & layout.TAG_MASK
-    enough = wp.where(tag == layout.NODE, PACKET + 1, wp.where(tag == layout.PATCH, PATCH_COST, BLOCK_COST))
+    enough = wp.where(tag == layout.NODE, PACKET + 1, LEAF_COST)
+    opened = bool(False)
     left = int(packets)
     while left != 0:
         packet = bundle + first(left) * room.PACKET_WORDS
         span = rays_in_box(scratch, packet, box)
-        if count(span.mask) >= enough:
-            meet_leaf(call, scratch, packet, span.mask, link, geom, key)
+        unsettled = int(span.mask)
+        if on_grid:
+            # The walk will settle most rays that have an entry, before they come to the base.
+            unsettled &= less(2.0 * layout.MAX_LENGTH, load_lanes(scratch, packet + room.ENTRIES))
+        if count(unsettled) >= enough:
+            if not opened:
+                open_leaf(call.surfaces, scratch, link)
+                opened = True
+            meet_leaf(call, scratch, packet, span.mask, link)
         else:
             entry = entry_of(span, index)
             for rank in range(room.KEPT_ENTRIES + 1):
@@ -95,11 +112,15 @@ def stop_at(
 
 @wp.func
 def descend(
-    call: Call, scratch: Memory, bundle: int, packets: int, root: int, root_index: int, geom: float, key: float
+    call: Call, scratch: Memory, bundle: int, packets: int, records: Memory, record: int, root_index: int
 ) -> None:
     """Replace each ray's entry at the root by entries further down."""
     put_faces(scratch, room.LOCAL_BEAMS, bundle, call.min_distance, longest_beam(scratch))
     finish_beams(scratch, room.LOCAL_BEAMS)
+    put_vec3(scratch, room.EYE, 1, load_vec3(scratch, bundle + room.ORIGIN, PACKET))
+    root = word(records, record + layout.GEOM_ROOT)
+    grid = grid_of(call.surfaces, records, record)
+    relief = float(0.0)
     end = bundle + packets * room.PACKET_WORDS
     packet = int(bundle)
     while packet < end:
@@ -114,7 +135,8 @@ def descend(
         touching = word(scratch, top + 1)
         link = word(lines, slot + layout.NODE_LINKS)
         box = box_in_slot(lines, slot)
-        if (link & layout.TAG_MASK) == layout.NODE and word(scratch, room.ENTRY_COUNT) < room.MAX_ENTRIES - room.STACK:
+        has_room = word(scratch, room.ENTRY_COUNT) < room.MAX_ENTRIES - room.STACK
+        if (link & layout.TAG_MASK) == layout.NODE and has_room and not is_walked(grid, lines, slot):
             prefetch(lines, line_start(link), layout.NODE_LINES)
             inside = Survivors(touching, room.BUNDLE)
             if count(touching) < TRUSTED_BEAMS:
@@ -124,10 +146,14 @@ def descend(
                 top = push_touched(scratch, room.LOCAL_BEAMS, touching, lines, line_start(link), top)
                 continue
         if touching != 0 and link != layout.EMPTY:
-            stop_at(call, scratch, bundle, touching, box, link, geom, key)
-    packet = int(bundle + room.ENTRIES + PACKET * room.KEPT_ENTRIES)
+            relief = wp.max(relief, 2.0 * real(lines, slot + layout.NODE_HALF + 2 * layout.WIDTH))
+            stop_at(call, scratch, bundle, touching, box, link, grid.patches >= 0)
+    packet = int(bundle)
     while packet < end:
-        put_lanes(scratch, packet, with_bits(load_lanes(scratch, packet), INDEX_BITS, root_index))
+        rest = packet + room.ENTRIES + PACKET * room.KEPT_ENTRIES
+        put_lanes(scratch, rest, with_bits(load_lanes(scratch, rest), INDEX_BITS, root_index))
+        if grid.patches >= 0:
+            walk_grid(call, scratch, packet, grid, relief)
         packet += room.PACKET_WORDS
 
 
@@ -137,7 +163,7 @@ def through_oval(origin: Triple, direction: Triple, centre: Triple, half: wp.vec
     s = wp.cw_div(wp.vec3(1.0), half + wp.vec3(layout.OVAL_SLACK * wp.max(half)))
     o = Triple((origin.x - centre.x) * s[0], (origin.y - centre.y) * s[1], (origin.z - centre.z) * s[2])
     d = Triple(direction.x * s[0], direction.y * s[1], direction.z * s[2])
-    moment = Triple(fms(o.y, d.z, o.z * d.y), fms(o.z, d.x, o.x * d.z), fms(o.x, d.y, o.y * d.x))
+    moment = cross(o, d)
     radius = fma(size_of(o), 4.0 * layout.PADDING, size)
     return ~less(radius * radius * dot(d, d), dot(moment, moment))
 
@@ -176,7 +202,9 @@ def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, rec
         rays += count(span.mask)
         left &= left - 1
     if rays >= START_COST + PACKET_COST * kept:
-        descend(call, scratch, bundle, kept, root, root_index, geom, key)
+        put_real(scratch, room.SURFACE_GEOM, geom)
+        put_real(scratch, room.SURFACE_RECORD, key)
+        descend(call, scratch, bundle, kept, records, record, root_index)
     put_word(scratch, room.PACKETS_QUEUED, word(scratch, room.PACKETS_QUEUED) + kept)
     while kept > 0:
         enqueue(scratch, bundle, geom, key)

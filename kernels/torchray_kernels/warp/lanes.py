@@ -119,6 +119,11 @@ int_bits = _unary("__builtin_convertvector(x, I)")
 whole = _unary("__builtin_convertvector(__builtin_convertvector(x, I), F)")
 
 
+# Of a positive number: the power of two at or below it, and as int bits which power that is.
+power_of_two = _unary("__builtin_bit_cast(I, x) & 0x7f800000")
+exponent = _unary("(__builtin_bit_cast(I, x) >> 23) - 127")
+
+
 def _fold(width: int, keep: str) -> str:
     """Halves a vector until one element is left; clang's own reductions pay to order NaNs."""
     steps, step = [], width // 2
@@ -156,6 +161,10 @@ def digits(word: int, flip: int) -> Slots:
 
 @wp.func_native(snippet(Slots, "return __builtin_bit_cast(V, (F)a);"))
 def slots(a: float) -> Slots: ...
+
+
+@wp.func_native(snippet(Slots, "return __builtin_bit_cast(V, F{1, 2, 4, 8, 16, 32, 64, 128});"))
+def slot_bits() -> Slots: ...
 
 
 _PERMUTE = """F x = __builtin_bit_cast(F, a); I i = __builtin_bit_cast(I, indices);
@@ -199,6 +208,22 @@ return __builtin_bit_cast(wp::vec_t<8, float>, y);"""
 
 @wp.func_native(snippet(Lanes, _PICK))
 def pick(a: Lanes, indices: Slots) -> Slots: ...
+
+
+_LOOK_UP = """typedef float F8 __attribute__((ext_vector_type(8)));
+F8 x = __builtin_bit_cast(F8, a); I i = __builtin_bit_cast(I, indices); F y;
+#ifdef __AVX512F__
+y = __builtin_ia32_permvarsf512(__builtin_shufflevector(x, x, 0,1,2,3,4,5,6,7, -1,-1,-1,-1,-1,-1,-1,-1), i);
+#elif defined(__AVX2__)
+y.lo = __builtin_ia32_permvarsf256(x, i.lo); y.hi = __builtin_ia32_permvarsf256(x, i.hi);
+#else
+for (int k = 0; k < 16; ++k) y[k] = x[i[k]];
+#endif
+return __builtin_bit_cast(V, y);"""
+
+
+@wp.func_native(snippet(Lanes, _LOOK_UP))
+def look_up(a: Slots, indices: Lanes) -> Lanes: ...
 
 
 @wp.func_native("return __builtin_popcount(mask);")

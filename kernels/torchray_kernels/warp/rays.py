@@ -11,6 +11,7 @@ from torchray_kernels.warp.lanes import (
     absolute,
     equal,
     fma,
+    fms,
     lanes,
     less,
     maximum,
@@ -52,6 +53,11 @@ class Span:
 @wp.func
 def dot(a: Triple, b: Triple) -> Lanes:
     return fma(a.x, b.x, fma(a.y, b.y, a.z * b.z))
+
+
+@wp.func
+def cross(a: Triple, b: Triple) -> Triple:
+    return Triple(fms(a.y, b.z, a.z * b.y), fms(a.z, b.x, a.x * b.z), fms(a.x, b.y, a.y * b.x))
 
 
 @wp.func

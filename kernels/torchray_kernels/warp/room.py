@@ -65,7 +65,9 @@ BEAM_WORDS = 16 * PACKET
 WORLD_BEAMS, LOCAL_BEAMS, BUNDLE_BEAM = (_reserve(BEAM_WORDS) for _ in range(3))
 SURFACE_STACK = _reserve(2 * STACK)
 PLANES = _reserve(7 * layout.WIDTH)
-CORNERS = _reserve(9 * layout.WIDTH * PACKET)
+# What BEST_GEOM and BEST_RECORD get for a hit on it, the origin of the first ray, and the leaf that is being met.
+SURFACE_GEOM, SURFACE_RECORD, EYE = _reserve(1), _reserve(1), _reserve(3)
+LEAF = _reserve(29 * layout.WIDTH)
 # The queue: its counts, its packets, the links that their entries name, three lists of rays, and a stack per ray.
 PACKETS_QUEUED, RAYS_QUEUED, ENTRY_COUNT, ENTRIES_WAITING, NODES_WAITING, LEAVES_WAITING = (
     _reserve(1) for _ in range(6)
