@@ -8,7 +8,7 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp import room
-from torchray_kernels.warp.boxes import BACKWARDS, WIDEN
+from torchray_kernels.warp.boxes import BACKWARDS, WIDEN, line_start
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
@@ -29,7 +29,7 @@ from torchray_kernels.warp.memory import (
     Memory,
     load_lanes,
     load_slots,
-    put_extremes,
+    put_extremes,prefetch,
     put_lanes,
     put_real,
     put_slots,
@@ -189,3 +189,11 @@ def push_touched(scratch: Memory, beams: int, packets: int, nodes: Memory, node:
         top += 2 & (-touching >> 31)
         digit += 4
     return top
+
+
+@wp.func
+def prefetch_pushed(scratch: Memory, lines: Memory, start: int, top: int) -> None:
+    at = int(top)
+    while at > start:
+        at -= 2
+        prefetch(lines, line_start(word(lines, word(scratch, at) + layout.NODE_LINKS)), layout.BLOCK_LINES)

@@ -9,7 +9,7 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp import room
-from torchray_kernels.warp.beams import finish_beams, longest_beam, push_touched, put_faces
+from torchray_kernels.warp.beams import finish_beams, longest_beam, prefetch_pushed, push_touched, put_faces
 from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.grid import grid_of, is_walked, walk_grid
@@ -137,13 +137,14 @@ def descend(
         box = box_in_slot(lines, slot)
         has_room = word(scratch, room.ENTRY_COUNT) < room.MAX_ENTRIES - room.STACK
         if (link & layout.TAG_MASK) == layout.NODE and has_room and not is_walked(grid, lines, slot):
-            prefetch(lines, line_start(link), layout.NODE_LINES)
             inside = Survivors(touching, room.BUNDLE)
             if count(touching) < TRUSTED_BEAMS:
                 inside = narrow(scratch, bundle, touching, box)
             touching = inside.packets
             if inside.rays >= NODE_COST + PACKET_COST * count(touching):
+                below = int(top)
                 top = push_touched(scratch, room.LOCAL_BEAMS, touching, lines, line_start(link), top)
+                prefetch_pushed(scratch, lines, below, top)
                 continue
         if touching != 0 and link != layout.EMPTY:
             relief = wp.max(relief, 2.0 * real(lines, slot + layout.NODE_HALF + 2 * layout.WIDTH))

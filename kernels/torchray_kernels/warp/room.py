@@ -9,8 +9,8 @@ from torchray_kernels.warp.lanes import PACKET
 MAX_CHUNK = 8192
 BUNDLE = PACKET * PACKET
 # The queue is walked once it has this many rays or packets: enough to hide latency, and few enough to stay in cache.
-QUEUE_RAYS = 64
-QUEUE_PACKETS = 32
+QUEUE_RAYS = 128
+QUEUE_PACKETS = 48
 # Each level leaves up to seven slots waiting, and a push writes eight words.
 STACK = (layout.WIDTH - 1) * layout.MAX_DEPTH + 2 * layout.WIDTH
 # A ray keeps this many of the places where it enters a surface's tree. In place of any more, it gets the root.
