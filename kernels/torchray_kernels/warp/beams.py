@@ -8,7 +8,7 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp import room
-from torchray_kernels.warp.boxes import BACKWARDS, WIDEN, line_start
+from torchray_kernels.warp.boxes import BACKWARDS, WIDEN, far_to_near, line_start
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
@@ -22,14 +22,17 @@ from torchray_kernels.warp.lanes import (
     less,
     maximum,
     minimum,
+    permute,
     select,
     struct,
+    twice,
 )
 from torchray_kernels.warp.memory import (
     Memory,
     load_lanes,
     load_slots,
-    put_extremes,prefetch,
+    prefetch,
+    put_extremes,
     put_lanes,
     put_real,
     put_slots,
@@ -84,16 +87,16 @@ def finish_beams(scratch: Memory, beams: int) -> None:
 
 
 @wp.func
-def put_bundle_beam(scratch: Memory, packets: int) -> None:
+def put_bundle_beam(scratch: Memory, beams: int, packets: int) -> None:
     """From the faces of these packets in the world."""
     line = int(0)
     while line < ORDER:
-        low = select(packets, load_lanes(scratch, room.WORLD_BEAMS + line), layout.HUGE)
-        high = select(packets, load_lanes(scratch, room.WORLD_BEAMS + line + PACKET), -layout.HUGE)
-        put_lanes(scratch, room.BUNDLE_BEAM + line, lanes(least(low)))
-        put_lanes(scratch, room.BUNDLE_BEAM + line + PACKET, lanes(greatest(high)))
+        low = select(packets, load_lanes(scratch, beams + line), layout.HUGE)
+        high = select(packets, load_lanes(scratch, beams + line + PACKET), -layout.HUGE)
+        put_lanes(scratch, beams + room.BEAM_WORDS + line, lanes(least(low)))
+        put_lanes(scratch, beams + room.BEAM_WORDS + line + PACKET, lanes(greatest(high)))
         line += 2 * PACKET
-    finish_beams(scratch, room.BUNDLE_BEAM)
+    finish_beams(scratch, beams + room.BEAM_WORDS)
 
 
 @wp.func
@@ -167,27 +170,39 @@ def touches(beams: Beams, low: Triple, high: Triple) -> int:
 
 
 @wp.func
+def planes_at(scratch: Memory, at: int) -> Triple:
+    x = twice(load_slots(scratch, room.PLANES + at))
+    y = twice(load_slots(scratch, room.PLANES + at + 2 * layout.WIDTH))
+    return Triple(x, y, twice(load_slots(scratch, room.PLANES + at + 4 * layout.WIDTH)))
+
+
+@wp.func
 def push_touched(scratch: Memory, beams: int, packets: int, nodes: Memory, node: int, stack: int) -> int:
     """Push each slot that some of these packets' beams touch, with their mask, the nearest last. Returns the top."""
+    leader = beams + first(packets)
+    order = far_to_near(nodes, node, word(scratch, leader + ORDER), word(scratch, leader + FLIP))
+    put_slots(scratch, room.PLANES + 6 * layout.WIDTH, order)
     for axis in range(3):
-        centre = load_slots(nodes, node + layout.NODE_CENTRE + layout.WIDTH * axis)
-        half = load_slots(nodes, node + layout.NODE_HALF + layout.WIDTH * axis)
+        centre = permute(load_slots(nodes, node + layout.NODE_CENTRE + layout.WIDTH * axis), order)
+        half = permute(load_slots(nodes, node + layout.NODE_HALF + layout.WIDTH * axis), order)
         put_slots(scratch, room.PLANES + 2 * layout.WIDTH * axis, centre + half)
         put_slots(scratch, room.PLANES + 2 * layout.WIDTH * axis + layout.WIDTH, centre - half)
-    leader = beams + first(packets)
-    order = word(nodes, node + layout.NODE_ORDER + word(scratch, leader + ORDER))
-    flip = word(scratch, leader + FLIP)
+    left = int(255)
+    if beams == room.WORLD_BEAMS:
+        left &= touches(
+            beams_at(scratch, beams + room.BEAM_WORDS), planes_at(scratch, layout.WIDTH), planes_at(scratch, 0)
+        )
     faces = beams_at(scratch, beams)
     top = int(stack)
-    digit = int(0)
-    while digit < 4 * layout.WIDTH:
-        slot = order >> (digit ^ flip) & 7
-        low = triple_of(scratch, room.PLANES + layout.WIDTH + slot, 2 * layout.WIDTH)
-        touching = packets & touches(faces, low, triple_of(scratch, room.PLANES + slot, 2 * layout.WIDTH))
-        put_word(scratch, top, node + slot)
+    while left != 0:
+        at = room.PLANES + first(left)
+        touching = packets & touches(
+            faces, triple_of(scratch, at + layout.WIDTH, 2 * layout.WIDTH), triple_of(scratch, at, 2 * layout.WIDTH)
+        )
+        put_word(scratch, top, node + word(scratch, at + 6 * layout.WIDTH))
         put_word(scratch, top + 1, touching)
         top += 2 & (-touching >> 31)
-        digit += 4
+        left &= left - 1
     return top
 
 

@@ -32,7 +32,6 @@ from torchray_kernels.warp.memory import (
     Memory,
     load_lanes,
     load_vec3,
-    prefetch,
     put_lanes,
     put_real,
     put_vec3,

@@ -58,6 +58,13 @@ def meet_primitive(call: Call, scratch: Memory, packets: int, records: Memory, r
 
 
 @wp.func
+def is_own_box(records: Memory, record: int) -> bool:
+    """Then testing its box first would save nothing."""
+    kind = word(records, record + layout.GEOM_KIND)
+    return kind == layout.PLANE or (kind == layout.BOX and is_upright(records, record))
+
+
+@wp.func
 def walk_geoms(call: Call, scratch: Memory, env: int, packets: int) -> None:
     """Meet the static geoms that all environments share, then this one's own, then those that move."""
     stack = geom_stack(call)
@@ -88,7 +95,10 @@ def walk_geoms(call: Call, scratch: Memory, env: int, packets: int) -> None:
             slot = word(scratch, top)
             inside = word(scratch, top + 1)
             link = word(nodes, slot + layout.NODE_LINKS)
-            if (link & layout.TAG_MASK) != layout.NODE or count(inside) < TRUSTED_BEAMS:
+            asks = count(inside) < TRUSTED_BEAMS
+            if (link & layout.TAG_MASK) == layout.GEOM:
+                asks = not is_own_box(records, (link >> layout.TAG_BITS) * layout.GEOM_WORDS)
+            if asks:
                 inside = narrow(scratch, room.PACKETS, inside, box_in_slot(nodes, slot)).packets
             if (link & layout.TAG_MASK) == layout.NODE:
                 node = line_start(link)

@@ -29,22 +29,17 @@ def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
         put_faces(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
         if present(call.far) or call.depth_limits != 0:
             shorten_beams(scratch, start, packet)
-        if call.moving.size != 0:
-            put_bundle_beam(scratch, packets)
+        put_bundle_beam(scratch, room.WORLD_BEAMS, packets)
         finish_beams(scratch, room.WORLD_BEAMS)
         walk_geoms(call, scratch, chunk.env, packets)
 
 
 @wp.func
-def cast_chunk(call: Call, scratch: Memory, env: int, frame: int, start: int) -> None:
-    chunk = Chunk(env, frame, start, wp.min(call.chunk, call.rays - start), True, False)
+def cast_chunk(call: Call, scratch: Memory, chunk: Chunk) -> None:
     if present(call.frame_pos):
-        chunk.good_frame = place_frame(call, scratch, env, frame)
+        chunk.good_frame = place_frame(call, scratch, chunk.env, chunk.frame)
     if present(call.point_frame):
-        place_point_frame(call, scratch, env)
-    if is_unordered(call, scratch, chunk):
-        sort_rays(call, scratch, chunk)
-        chunk.sorted = True
+        place_point_frame(call, scratch, chunk.env)
     at = int(0)
     while at < chunk.rays:
         cast_bundle(call, scratch, chunk, at)
@@ -61,6 +56,7 @@ def work(call: Call) -> None:
     scratch = part(call.scratch, take_ticket(call.tickets, 1) * call.scratch.env_stride, call.scratch.env_stride)
     chunks = (call.rays + call.chunk - 1) // call.chunk
     placed = int(-1)
+    chunk = Chunk(0, 0, -1, 0, True, False, call.origins.env_stride == 0 and call.directions.env_stride == 0, False)
     task = int(-1)
     while True:
         task += 1
@@ -74,4 +70,13 @@ def work(call: Call) -> None:
         if env != placed:
             put_word(scratch, room.GROUP_COUNT, -1)
             placed = env
-        cast_chunk(call, scratch, env, task // chunks % call.frames, task % chunks * call.chunk)
+        chunk.known = chunk.shared and chunk.start == task % chunks * call.chunk
+        chunk.env = env
+        chunk.frame = task // chunks % call.frames
+        chunk.start = task % chunks * call.chunk
+        chunk.rays = wp.min(call.chunk, call.rays - chunk.start)
+        if not chunk.known:
+            chunk.sorted = is_unordered(call, scratch, chunk)
+            if chunk.sorted:
+                sort_rays(call, scratch, chunk)
+        cast_chunk(call, scratch, chunk)

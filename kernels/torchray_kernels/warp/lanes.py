@@ -210,6 +210,15 @@ return __builtin_bit_cast(wp::vec_t<8, float>, y);"""
 def pick(a: Lanes, indices: Slots) -> Slots: ...
 
 
+@wp.func_native(
+    snippet(
+        Slots,
+        "F x = __builtin_bit_cast(F, a); return __builtin_bit_cast(wp::vec_t<16, float>, __builtin_shufflevector(x, x, 0,1,2,3,4,5,6,7, 0,1,2,3,4,5,6,7));",
+    )
+)
+def twice(a: Slots) -> Lanes: ...
+
+
 _LOOK_UP = """typedef float F8 __attribute__((ext_vector_type(8)));
 F8 x = __builtin_bit_cast(F8, a); I i = __builtin_bit_cast(I, indices); F y;
 #ifdef __AVX512F__

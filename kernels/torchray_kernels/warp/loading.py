@@ -34,6 +34,7 @@ from torchray_kernels.warp.memory import (
     place_of,
     present,
     put_lanes,
+    put_word,
     word,
 )
 from torchray_kernels.warp.noise import gaussians
@@ -43,6 +44,7 @@ from torchray_kernels.warp.rays import (
     Triple,
     dot,
     inverse,
+    load_fields,
     out_of_frame,
     put_fields,
     scale,
@@ -66,6 +68,8 @@ class Chunk:
     rays: int
     good_frame: bool
     sorted: bool
+    shared: bool  # its rays are every environment's
+    known: bool  # and the last task has read them
 
 
 @struct
@@ -181,8 +185,14 @@ def keep_ray(scratch: Memory, at: int, ray: Rays) -> None:
 
 
 @wp.func
-def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source, at: int) -> Loaded:
-    """With a point frame it also keeps the rays as given, for their points."""
+def given_at(chunk: Chunk, at: int) -> int:
+    return room.GIVEN + wp.where(chunk.shared, (at >> 4) * room.GIVEN_WORDS, 0)
+
+
+@wp.func
+def read_given(call: Call, scratch: Memory, chunk: Chunk, at: int) -> None:
+    source = tile_at(call, chunk, at)
+    source.sorted = chunk.sorted
     # A sensor has one origin or one direction, and the call would pass it through the stack.
     origin = triple_of(call.origins, chunk.env * call.origins.env_stride, call.origins.axis_stride)
     if call.origins.item_stride != 0:
@@ -194,6 +204,26 @@ def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source, at: int
     if good != EVERY_LANE:
         direction = unit(direction, good)
         good = less(size_of(direction), 2.0)
+    given = given_at(chunk, at)
+    put_fields(scratch, given + room.GIVEN_ORIGIN, origin)
+    put_fields(scratch, given + room.GIVEN_DIRECTION, direction)
+    put_word(scratch, given + room.GIVEN_GOOD, good)
+    put_word(scratch, given + room.GIVEN_FIRST, source.first)
+    put_word(scratch, given + room.GIVEN_GAP, source.gap)
+
+
+@wp.func
+def source_at(scratch: Memory, chunk: Chunk, at: int) -> Source:
+    given = given_at(chunk, at)
+    return Source(word(scratch, given + room.GIVEN_FIRST), word(scratch, given + room.GIVEN_GAP), chunk.sorted)
+
+
+@wp.func
+def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source, at: int) -> Loaded:
+    """With a point frame it also keeps the rays as given, for their points."""
+    origin = load_fields(scratch, given_at(chunk, at) + room.GIVEN_ORIGIN)
+    direction = load_fields(scratch, given_at(chunk, at) + room.GIVEN_DIRECTION)
+    good = word(scratch, given_at(chunk, at) + room.GIVEN_GOOD)
     ray = Rays(origin, direction)
     cosine = lanes(1.0)
     if present(call.lens):
@@ -222,8 +252,9 @@ def among(mask: int, a: Lanes) -> Lanes:
 @wp.func
 def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
     """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything."""
-    source = tile_at(call, chunk, at)
-    source.sorted = chunk.sorted
+    if not chunk.known:
+        read_given(call, scratch, chunk, at)
+    source = source_at(scratch, chunk, at)
     ray = load_rays(call, scratch, chunk, source, at)
     origin = ray.origin
     direction = ray.direction

@@ -56,13 +56,18 @@ POINT_SCALE = _reserve(ROW)  # from the distance of a hit to that of its point a
 # Sorting: the rays in each cell, the given ray at each place, and each given ray's place.
 CELL_COUNTS = _reserve(CELLS * CELLS)
 SOURCES, PLACES = _reserve(ROW), _reserve(ROW)
+# Rays as they were given, in packets: origins, unit directions, and a line for the mask of good ones and their source.
+# A pattern that all environments share stays here from task to task.
+GIVEN_ORIGIN, GIVEN_DIRECTION, GIVEN_GOOD, GIVEN_FIRST, GIVEN_GAP = 0, 3 * PACKET, *range(6 * PACKET, 6 * PACKET + 3)
+GIVEN_WORDS = 7 * PACKET
+GIVEN = _reserve(MAX_CHUNK // PACKET * GIVEN_WORDS)
 # The chunk's frames, each a rotation by columns and then a position.
 FRAME, POINT_FRAME = _reserve(12), _reserve(12)
 # A bundle in the world, and a bundle's walk of a surface.
 PACKETS = _reserve(PACKET * PACKET_WORDS)
 BEAM_WORDS = 16 * PACKET
 # The bundle's beam holds all of its packets, and is the same in each lane.
-WORLD_BEAMS, LOCAL_BEAMS, BUNDLE_BEAM = (_reserve(BEAM_WORDS) for _ in range(3))
+WORLD_BEAMS, BUNDLE_BEAM, LOCAL_BEAMS, _ = (_reserve(BEAM_WORDS) for _ in range(4))
 SURFACE_STACK = _reserve(2 * STACK)
 PLANES = _reserve(7 * layout.WIDTH)
 # What BEST_GEOM and BEST_RECORD get for a hit on it, the origin of the first ray, and the leaf that is being met.
