@@ -74,6 +74,12 @@ def put_faces(scratch: Memory, beams: int, bundle: int, near: float, far: float)
 
 
 @wp.func
+def lowest_heading(scratch: Memory, beams: int) -> Lanes:
+    """Each packet's least z of a direction, before `finish_beams`."""
+    return load_lanes(scratch, beams + STEPS + 4 * PACKET)
+
+
+@wp.func
 def finish_beams(scratch: Memory, beams: int) -> None:
     x = extremes_sum(scratch, beams + STEPS)
     heading = Triple(
@@ -87,16 +93,16 @@ def finish_beams(scratch: Memory, beams: int) -> None:
 
 
 @wp.func
-def put_bundle_beam(scratch: Memory, beams: int, packets: int) -> None:
+def put_bundle_beam(scratch: Memory, packets: int) -> None:
     """From the faces of these packets in the world."""
     line = int(0)
     while line < ORDER:
-        low = select(packets, load_lanes(scratch, beams + line), layout.HUGE)
-        high = select(packets, load_lanes(scratch, beams + line + PACKET), -layout.HUGE)
-        put_lanes(scratch, beams + room.BEAM_WORDS + line, lanes(least(low)))
-        put_lanes(scratch, beams + room.BEAM_WORDS + line + PACKET, lanes(greatest(high)))
+        low = select(packets, load_lanes(scratch, room.WORLD_BEAMS + line), layout.HUGE)
+        high = select(packets, load_lanes(scratch, room.WORLD_BEAMS + line + PACKET), -layout.HUGE)
+        put_lanes(scratch, room.BUNDLE_BEAM + line, lanes(least(low)))
+        put_lanes(scratch, room.BUNDLE_BEAM + line + PACKET, lanes(greatest(high)))
         line += 2 * PACKET
-    finish_beams(scratch, beams + room.BEAM_WORDS)
+    finish_beams(scratch, room.BUNDLE_BEAM)
 
 
 @wp.func
@@ -189,16 +195,15 @@ def push_touched(scratch: Memory, beams: int, packets: int, nodes: Memory, node:
         put_slots(scratch, room.PLANES + 2 * layout.WIDTH * axis + layout.WIDTH, centre - half)
     left = int(255)
     if beams == room.WORLD_BEAMS:
-        left &= touches(
-            beams_at(scratch, beams + room.BEAM_WORDS), planes_at(scratch, layout.WIDTH), planes_at(scratch, 0)
-        )
+        # Over a world of geoms, most slots lie beside the whole bundle.
+        whole = beams_at(scratch, room.BUNDLE_BEAM)
+        left &= touches(whole, planes_at(scratch, layout.WIDTH), planes_at(scratch, 0))
     faces = beams_at(scratch, beams)
     top = int(stack)
     while left != 0:
         at = room.PLANES + first(left)
-        touching = packets & touches(
-            faces, triple_of(scratch, at + layout.WIDTH, 2 * layout.WIDTH), triple_of(scratch, at, 2 * layout.WIDTH)
-        )
+        low = triple_of(scratch, at + layout.WIDTH, 2 * layout.WIDTH)
+        touching = packets & touches(faces, low, triple_of(scratch, at, 2 * layout.WIDTH))
         put_word(scratch, top, node + word(scratch, at + 6 * layout.WIDTH))
         put_word(scratch, top + 1, touching)
         top += 2 & (-touching >> 31)

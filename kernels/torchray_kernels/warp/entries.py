@@ -9,10 +9,18 @@ import warp as wp
 
 from torchray_kernels import layout
 from torchray_kernels.warp import room
-from torchray_kernels.warp.beams import finish_beams, longest_beam, prefetch_pushed, push_touched, put_faces
+from torchray_kernels.warp.beams import (
+    finish_beams,
+    longest_beam,
+    lowest_heading,
+    prefetch_pushed,
+    push_touched,
+    put_faces,
+)
 from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.grid import grid_of, is_walked, walk_grid
+from torchray_kernels.warp.cells import grid_of, no_grid, prefetch_cells
+from torchray_kernels.warp.grid import STEEP, is_walked, walk_grid
 from torchray_kernels.warp.lanes import (
     PACKET,
     Lanes,
@@ -63,6 +71,8 @@ START_COST = 48
 LEAF_COST = 3
 # A node that this many beams touch is opened without asking their rays.
 TRUSTED_BEAMS = 8
+# Each slot that waits on the stack may still need an entry.
+MOST_ENTRIES = room.MAX_ENTRIES - room.STACK
 INDEX_BITS = room.MAX_ENTRIES - 1
 
 
@@ -115,10 +125,12 @@ def descend(
 ) -> None:
     """Replace each ray's entry at the root by entries further down."""
     put_faces(scratch, room.LOCAL_BEAMS, bundle, call.min_distance, longest_beam(scratch))
+    grid = no_grid()
+    if less(lowest_heading(scratch, room.LOCAL_BEAMS), -STEEP) & (1 << packets) - 1 != 0:
+        grid = grid_of(call.surfaces, records, record)
     finish_beams(scratch, room.LOCAL_BEAMS)
     put_vec3(scratch, room.EYE, 1, load_vec3(scratch, bundle + room.ORIGIN, PACKET))
     root = word(records, record + layout.GEOM_ROOT)
-    grid = grid_of(call.surfaces, records, record)
     relief = float(0.0)
     end = bundle + packets * room.PACKET_WORDS
     packet = int(bundle)
@@ -134,8 +146,10 @@ def descend(
         touching = word(scratch, top + 1)
         link = word(lines, slot + layout.NODE_LINKS)
         box = box_in_slot(lines, slot)
-        has_room = word(scratch, room.ENTRY_COUNT) < room.MAX_ENTRIES - room.STACK
-        if (link & layout.TAG_MASK) == layout.NODE and has_room and not is_walked(grid, lines, slot):
+        opens = (link & layout.TAG_MASK) == layout.NODE and word(scratch, room.ENTRY_COUNT) < MOST_ENTRIES
+        if opens and is_walked(grid, lines, slot):
+            prefetch_cells(lines, grid, slot)
+        elif opens:
             inside = Survivors(touching, room.BUNDLE)
             if count(touching) < TRUSTED_BEAMS:
                 inside = narrow(scratch, bundle, touching, box)

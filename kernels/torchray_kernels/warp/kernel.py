@@ -29,7 +29,7 @@ def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
         put_faces(scratch, room.WORLD_BEAMS, room.PACKETS, call.min_distance, call.max_distance)
         if present(call.far) or call.depth_limits != 0:
             shorten_beams(scratch, start, packet)
-        put_bundle_beam(scratch, room.WORLD_BEAMS, packets)
+        put_bundle_beam(scratch, packets)
         finish_beams(scratch, room.WORLD_BEAMS)
         walk_geoms(call, scratch, chunk.env, packets)
 

@@ -210,12 +210,11 @@ return __builtin_bit_cast(wp::vec_t<8, float>, y);"""
 def pick(a: Lanes, indices: Slots) -> Slots: ...
 
 
-@wp.func_native(
-    snippet(
-        Slots,
-        "F x = __builtin_bit_cast(F, a); return __builtin_bit_cast(wp::vec_t<16, float>, __builtin_shufflevector(x, x, 0,1,2,3,4,5,6,7, 0,1,2,3,4,5,6,7));",
-    )
-)
+_TWICE = """F x = __builtin_bit_cast(F, a);
+return __builtin_bit_cast(wp::vec_t<16, float>, __builtin_shufflevector(x, x, 0,1,2,3,4,5,6,7, 0,1,2,3,4,5,6,7));"""
+
+
+@wp.func_native(snippet(Slots, _TWICE))
 def twice(a: Slots) -> Lanes: ...
 
 

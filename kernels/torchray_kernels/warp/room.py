@@ -67,9 +67,9 @@ FRAME, POINT_FRAME = _reserve(12), _reserve(12)
 PACKETS = _reserve(PACKET * PACKET_WORDS)
 BEAM_WORDS = 16 * PACKET
 # The bundle's beam holds all of its packets, and is the same in each lane.
-WORLD_BEAMS, BUNDLE_BEAM, LOCAL_BEAMS, _ = (_reserve(BEAM_WORDS) for _ in range(4))
+WORLD_BEAMS, LOCAL_BEAMS, BUNDLE_BEAM = (_reserve(BEAM_WORDS) for _ in range(3))
 SURFACE_STACK = _reserve(2 * STACK)
-PLANES = _reserve(7 * layout.WIDTH)
+PLANES = _reserve(7 * layout.WIDTH)  # a node's highs and lows by axis, far to near, and then which slots those are
 # What BEST_GEOM and BEST_RECORD get for a hit on it, the origin of the first ray, and the leaf that is being met.
 SURFACE_GEOM, SURFACE_RECORD, EYE = _reserve(1), _reserve(1), _reserve(3)
 LEAF = _reserve(29 * layout.WIDTH)
