@@ -9,7 +9,7 @@ from torchray_kernels.warp.boxes import box_in_slot, line_start, narrow
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.entries import meet_surface
 from torchray_kernels.warp.lanes import at_most, count, equal, first, less, select
-from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, present, put_lanes, word
+from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, prefetch, present, put_lanes, word
 from torchray_kernels.warp.moving import push_moving
 from torchray_kernels.warp.primitives import box, primitive_span
 from torchray_kernels.warp.rays import Rays, Span, from_geom_position, is_upright, load_fields, near_for_geom, unrotate
@@ -65,6 +65,17 @@ def is_own_box(records: Memory, record: int) -> bool:
 
 
 @wp.func
+def prefetch_geoms(scratch: Memory, nodes: Memory, records: Memory, start: int, top: int) -> None:
+    at = int(start)
+    while at < top:
+        link = word(nodes, word(scratch, at) + layout.NODE_LINKS)
+        is_node = (link & layout.TAG_MASK) == layout.NODE
+        prefetch(nodes, wp.where(is_node, line_start(link), 0), layout.NODE_LINES)
+        prefetch(records, wp.where(is_node, 0, (link >> layout.TAG_BITS) * layout.GEOM_WORDS), 2)
+        at += 2
+
+
+@wp.func
 def walk_geoms(call: Call, scratch: Memory, env: int, packets: int) -> None:
     """Meet the static geoms that all environments share, then this one's own, then those that move."""
     stack = geom_stack(call)
@@ -87,7 +98,9 @@ def walk_geoms(call: Call, scratch: Memory, env: int, packets: int) -> None:
             top = push_moving(call, scratch, env, packets, stack)
         while True:
             if opening != 0:
+                below = int(top)
                 top = push_touched(scratch, room.WORLD_BEAMS, opening, nodes, node, top)
+                prefetch_geoms(scratch, nodes, records, below, top)
                 opening = 0
             if top == stack:
                 break

@@ -55,8 +55,8 @@ def cast_chunk(call: Call, scratch: Memory, chunk: Chunk) -> None:
 def work(call: Call) -> None:
     scratch = part(call.scratch, take_ticket(call.tickets, 1) * call.scratch.env_stride, call.scratch.env_stride)
     chunks = (call.rays + call.chunk - 1) // call.chunk
-    placed = int(-1)
-    chunk = Chunk(0, 0, -1, 0, True, False, call.origins.env_stride == 0 and call.directions.env_stride == 0, False)
+    shared = call.origins.env_stride == 0 and call.directions.env_stride == 0
+    chunk = Chunk(-1, 0, -1, 0, True, False, shared, False)
     task = int(-1)
     while True:
         task += 1
@@ -67,9 +67,8 @@ def work(call: Call) -> None:
         env = task // (chunks * call.frames)
         if present(call.active) and not flag(call.active, env * call.active.env_stride):
             continue
-        if env != placed:
+        if env != chunk.env:
             put_word(scratch, room.GROUP_COUNT, -1)
-            placed = env
         chunk.known = chunk.shared and chunk.start == task % chunks * call.chunk
         chunk.env = env
         chunk.frame = task // chunks % call.frames

@@ -32,6 +32,7 @@ from torchray_kernels.warp.memory import (
     load_lanes,
     load_strided,
     place_of,
+    prefetch,
     present,
     put_lanes,
     put_word,
@@ -87,6 +88,11 @@ class Loaded:
     direction: Triple
     cosine: Lanes
     good: int  # the rays that are numbers
+
+
+@wp.func
+def first_output(call: Call, chunk: Chunk) -> int:
+    return (chunk.env * call.frames + chunk.frame) * call.rays + chunk.start
 
 
 @wp.func
@@ -255,6 +261,9 @@ def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int)
     if not chunk.known:
         read_given(call, scratch, chunk, at)
     source = source_at(scratch, chunk, at)
+    out = first_output(call, chunk) + at
+    prefetch(call.distance, out, 1)
+    prefetch(call.hit, out >> 2, 1)
     ray = load_rays(call, scratch, chunk, source, at)
     origin = ray.origin
     direction = ray.direction

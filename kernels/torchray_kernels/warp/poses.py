@@ -5,7 +5,7 @@ import warp as wp
 from torchray_kernels import layout
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import struct
-from torchray_kernels.warp.memory import Memory, load_vec3, place_of, present, put_vec3, real
+from torchray_kernels.warp.memory import Memory, load_vec3, place_of, prefetch, present, put_vec3, real
 from torchray_kernels.warp.room import FRAME, POINT_FRAME
 
 
@@ -66,6 +66,8 @@ def put_pose(scratch: Memory, at: int, pose: Pose) -> None:
 @wp.func
 def place_frame(call: Call, scratch: Memory, env: int, frame: int) -> bool:
     """Write the frame that a pattern is cast from. Returns whether its pose is good."""
+    prefetch(call.frame_pos, place_of(call.frame_pos, env + 1, frame, 0), 1)
+    prefetch(call.frame_quat, place_of(call.frame_quat, env + 1, frame, 0), 1)
     pose = load_pose(call.frame_pos, call.frame_quat, env, frame, 0)
     if present(call.mount):
         mount = load_pose(call.mount, call.mount, env, frame, 3)

@@ -7,7 +7,7 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.boxes import line_start
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.lanes import PACKET, RUN, Lanes, int_bits, less, select
-from torchray_kernels.warp.loading import Chunk, Source, load_values, source_at, tile_at
+from torchray_kernels.warp.loading import Chunk, Source, first_output, load_values, source_at, tile_at
 from torchray_kernels.warp.memory import (
     Memory,
     gather,
@@ -155,7 +155,7 @@ def write_packet(call: Call, scratch: Memory, chunk: Chunk, at: int) -> None:
     n = wp.min(PACKET, chunk.rays - at)
     tile = source_at(scratch, chunk, at) if chunk.shared else tile_at(call, chunk, at)
     tile.sorted = False
-    out = (chunk.env * call.frames + chunk.frame) * call.rays + chunk.start + tile.first
+    out = first_output(call, chunk) + tile.first
     geom = in_given_order(scratch, chunk, room.BEST_GEOM, at)
     hit = less(geom, room.NO_GEOM)
     if present(call.distance):

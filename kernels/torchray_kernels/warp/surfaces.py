@@ -142,8 +142,11 @@ def edge_side(a: Corners, b: Corners) -> Slots:
 
 
 @wp.func
-def cross_triangles(lines: Memory, scratch: Memory, job: int, note: int) -> None:
-    """Note the terms of the watertight test of Woop, Benthin and Wald (2013) for a ray and its leaf."""
+def cross_triangles(lines: Memory, scratch: Memory, job: int, note: int) -> int:
+    """Note the terms of the watertight test of Woop, Benthin and Wald (2013) for a ray and its leaf.
+
+    Returns the mask of the triangles that its line crosses.
+    """
     link = word(scratch, job + LINK)
     a = seen_along_ray(lines, scratch, job, link, 0)
     b = seen_along_ray(lines, scratch, job, link, 1)
@@ -152,10 +155,12 @@ def cross_triangles(lines: Memory, scratch: Memory, job: int, note: int) -> None
     v = edge_side(c, a)
     w = edge_side(a, b)
     # Not negative where the three sides agree.
-    put_slots(scratch, note, maximum(minimum(minimum(u, v), w), negate(maximum(maximum(u, v), w))))
+    agree = maximum(minimum(minimum(u, v), w), negate(maximum(maximum(u, v), w)))
+    put_slots(scratch, note, agree)
     put_slots(scratch, note + layout.WIDTH, u + v + w)
     put_slots(scratch, note + 2 * layout.WIDTH, fma(v, b.z - a.z, w * (c.z - a.z)))
     put_slots(scratch, note + 3 * layout.WIDTH, a.z)
+    return at_most(0.0, agree)
 
 
 @wp.func
@@ -174,8 +179,8 @@ def solve_triangles(scratch: Memory, job: int, note: int, cull_backfaces: int) -
 
 @wp.func
 def keep_nearest(scratch: Memory, job: int, note: int) -> None:
-    """Record the leaf's nearest hit, and take the leaf off the stack."""
-    top = word(scratch, job + TOP)
+    """Record the nearest hit on the leaf that has just left the stack."""
+    top = word(scratch, job + TOP) + 1
     link = word(scratch, job + LINK)
     t = load_slots(scratch, note)
     nearest = real(scratch, note + layout.WIDTH)
@@ -267,17 +272,22 @@ def step_at_nodes(lines: Memory, scratch: Memory) -> None:
 @wp.func
 def step_at_leaves(lines: Memory, scratch: Memory, cull_backfaces: int) -> None:
     n = word(scratch, room.LEAVES_WAITING)
+    crossing = int(0)
     i = int(0)
     while i < n:
-        cross_triangles(lines, scratch, word(scratch, room.AT_LEAVES + i), room.NOTES + room.NOTE_WORDS * i)
+        job = word(scratch, room.AT_LEAVES + i)
+        mask = cross_triangles(lines, scratch, job, room.NOTES + room.NOTE_WORDS * crossing)
+        put_word(scratch, job + TOP, word(scratch, job + TOP) - 1)
+        put_word(scratch, room.CROSSING + crossing, job)
+        crossing += wp.min(mask, 1)
         i += 1
     i = int(0)
-    while i < n:
-        solve_triangles(scratch, word(scratch, room.AT_LEAVES + i), room.NOTES + room.NOTE_WORDS * i, cull_backfaces)
+    while i < crossing:
+        solve_triangles(scratch, word(scratch, room.CROSSING + i), room.NOTES + room.NOTE_WORDS * i, cull_backfaces)
         i += 1
     i = int(0)
-    while i < n:
-        keep_nearest(scratch, word(scratch, room.AT_LEAVES + i), room.NOTES + room.NOTE_WORDS * i)
+    while i < crossing:
+        keep_nearest(scratch, word(scratch, room.CROSSING + i), room.NOTES + room.NOTE_WORDS * i)
         i += 1
     put_word(scratch, room.LEAVES_WAITING, 0)
     requeue(lines, scratch, room.AT_LEAVES, n)
