@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 
 import numpy as np
@@ -28,7 +29,7 @@ def casters_for(w: workloads.Workload, args: argparse.Namespace) -> tuple[dict[s
         RAYCAST: lambda w, device: casters.with_torchray(w, device, scene),
         SENSOR: lambda w, device: casters.with_sensor(w, device, scene),
     }
-    for label, make in (makers | ({} if args.alone else peers.PEERS)).items():
+    for label, make in (makers | {label: peers.PEERS[label] for label in args.peers}).items():
         try:
             running[label] = make(w, args.device)
         except peers.Unsuited as reason:
@@ -69,11 +70,16 @@ def main(argv: list[str] | None = None) -> int:
     add("--threads", type=options.count, default=torch.get_num_threads())
     add("--checked-envs", type=options.count, default=8, help="every ray of this many is checked against mj_ray")
     add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--alone", action="store_true", help="leave out the peers")
+    add("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS), help="default: all")
     add("--json", type=options.output, help="write the results here")
     args = parser.parse_args(argv)
     torch.set_num_threads(args.threads)
     report = {"version": timing.REPORT_VERSION, "machine": timing.machine(args.device)}
+    if march := os.environ.get("MARCH"):
+        import warp
+
+        warp.config.cpu_compiler_flags = f"-march={march}"
+        report["machine"]["vectors"] = march
     report |= {"robot": "G1" if args.g1 else "built-in", "seed": args.seed}
     print(report, flush=True)
     results = report["workloads"] = {}

@@ -94,7 +94,7 @@ def test_a_bad_request_is_named(arguments, message, capsys):
 @pytest.mark.parametrize("name", ["parkour_depth", "height_scan"])
 def test_the_comparison_checks_raycast_and_the_sensor(name, tmp_path, monkeypatch):
     plots = pytest.importorskip("benchmarks.plots", reason="Matplotlib is not installed")
-    arguments = ["--workloads", name, "--alone", "--envs", "2", "--rounds", "1", "--json", str(tmp_path / "a.json")]
+    arguments = ["--workloads", name, "--peers", "--envs", "2", "--rounds", "1", "--json", str(tmp_path / "a.json")]
     assert compare.main(arguments) == 0
     assert plots.draw_peers(json.loads((tmp_path / "a.json").read_bytes())["workloads"]).axes[0].get_title() == name
     monkeypatch.setattr(compare, "TOLERANCE", 0.0)

@@ -17,7 +17,7 @@ from torchray_kernels.warp.beams import (
     push_touched,
     put_faces,
 )
-from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, put_slopes, rays_in_box
+from torchray_kernels.warp.boxes import Box, Survivors, box_in_slot, line_start, narrow, rays_in_box
 from torchray_kernels.warp.call import Call
 from torchray_kernels.warp.cells import grid_of, no_grid, prefetch_cells
 from torchray_kernels.warp.grid import STEEP, is_walked, walk_grid
@@ -26,7 +26,6 @@ from torchray_kernels.warp.lanes import (
     Lanes,
     count,
     first,
-    fma,
     lanes,
     less,
     maximum,
@@ -35,40 +34,31 @@ from torchray_kernels.warp.lanes import (
     with_bits,
 )
 from torchray_kernels.warp.leaves import meet_leaf, open_leaf
-from torchray_kernels.warp.loading import size_of
 from torchray_kernels.warp.memory import (
     Memory,
     load_lanes,
+    load_slots,
     load_vec3,
     put_lanes,
-    put_real,
+    put_slots,
     put_vec3,
     put_word,
     real,
     word,
 )
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.queue import enqueue, queue_is_full
 from torchray_kernels.warp.rays import (
     Span,
     Triple,
-    cross,
-    dot,
-    from_geom_position,
-    load_fields,
-    near_for_geom,
     put_fields,
-    triple_of,
-    unrotate,
 )
-from torchray_kernels.warp.surfaces import drain
 
-# What the bundle pays to open a node, in single rays' steps: once, and for each packet. Starting costs more.
+# What the bundle pays to open a node, in single rays' steps: once, and for each packet.
 NODE_COST = 12
 PACKET_COST = 3
-START_COST = 48
-# What a packet pays for a leaf, in single rays' visits.
+# What a packet pays for a leaf, and for a root, in single rays' visits.
 LEAF_COST = 3
+ROOT_COST = 4
 # A node that this many beams touch is opened without asking their rays.
 TRUSTED_BEAMS = 8
 # Each slot that waits on the stack may still need an entry.
@@ -172,57 +162,32 @@ def descend(
 
 
 @wp.func
-def through_oval(origin: Triple, direction: Triple, centre: Triple, half: wp.vec3, size: float) -> int:
-    """The lines that pass through a mesh's ellipsoid, which has about half the outline of its box."""
-    s = wp.cw_div(wp.vec3(1.0), half + wp.vec3(layout.OVAL_SLACK * wp.max(half)))
-    o = Triple((origin.x - centre.x) * s[0], (origin.y - centre.y) * s[1], (origin.z - centre.z) * s[2])
-    d = Triple(direction.x * s[0], direction.y * s[1], direction.z * s[2])
-    moment = cross(o, d)
-    radius = fma(size_of(o), 4.0 * layout.PADDING, size)
-    return ~less(radius * radius * dot(d, d), dot(moment, moment))
+def open_root(lines: Memory, scratch: Memory, packet: int, root: int, root_index: int) -> None:
+    """Replace each ray's entry at the root by those at its slots, which are numbered after it."""
+    mask = less(load_lanes(scratch, packet + room.ENTRIES), 2.0 * layout.MAX_LENGTH)
+    if count(mask) < ROOT_COST:
+        return
+    a = lanes(layout.HUGE)
+    b = lanes(layout.HUGE)
+    c = lanes(layout.HUGE)
+    d = lanes(layout.HUGE)
+    for slot in range(layout.WIDTH):
+        span = rays_in_box(scratch, packet, box_in_slot(lines, line_start(root) + slot))
+        span.mask = span.mask & mask
+        entry = entry_of(span, root_index + 1 + slot)
+        d = minimum(d, maximum(c, entry))
+        c = minimum(c, maximum(b, entry))
+        b = minimum(b, maximum(a, entry))
+        a = minimum(a, entry)
+    put_fields(scratch, packet + room.ENTRIES, Triple(a, b, c))
+    put_lanes(scratch, packet + room.ENTRIES + 3 * PACKET, with_bits(d, INDEX_BITS, root_index))
+    put_lanes(scratch, packet + room.ENTRIES + 4 * PACKET, lanes(layout.HUGE))
 
 
 @wp.func
-def meet_surface(call: Call, scratch: Memory, packets: int, records: Memory, record: int, key: float) -> None:
-    """Queue these packets' rays for a geom's surface, in its frame. `key` is what BEST_RECORD will hold."""
-    geom = float(word(records, record + layout.GEOM_ID))
-    root = word(records, record + layout.GEOM_ROOT)
-    half = load_vec3(records, record + layout.GEOM_HALF, 1)
-    padding = layout.PADDING * wp.max(wp.abs(load_vec3(records, record + layout.GEOM_CENTRE, 1)) + half)
-    padded = Triple(lanes(half[0] + padding), lanes(half[1] + padding), lanes(half[2] + padding))
-    box = Box(triple_of(records, record + layout.GEOM_CENTRE, 1), padded)
-    oval = real(records, record + layout.GEOM_OVAL)
-    root_index = new_entry(scratch, root)
-    bundle = room.QUEUED + word(scratch, room.PACKETS_QUEUED) * room.PACKET_WORDS
-    kept = int(0)
-    rays = int(0)
-    left = int(packets)
-    while left != 0:
-        world = room.PACKETS + first(left) * room.PACKET_WORDS
-        local = bundle + kept * room.PACKET_WORDS
-        origin = unrotate(from_geom_position(scratch, world, records, record), records, record + layout.GEOM_ROTATION)
-        direction = unrotate(load_fields(scratch, world + room.DIRECTION), records, record + layout.GEOM_ROTATION)
-        put_fields(scratch, local + room.ORIGIN, origin)
-        put_fields(scratch, local + room.DIRECTION, direction)
-        put_slopes(scratch, local, origin, direction)
-        put_lanes(scratch, local + room.NEAR, near_for_geom(call, scratch, world, geom))
-        put_lanes(scratch, local + room.RAY, load_lanes(scratch, world + room.RAY))
-        span = rays_in_box(scratch, local, box)
-        if oval != 0.0:
-            span.mask = span.mask & through_oval(origin, direction, box.centre, half, oval)
-        put_lanes(scratch, local + room.ENTRIES, entry_of(span, root_index))
-        put_lanes(scratch, local + room.ENTRIES + PACKET, lanes(layout.HUGE))
-        kept -= -span.mask >> 31
-        rays += count(span.mask)
-        left &= left - 1
-    if rays >= START_COST + PACKET_COST * kept:
-        put_real(scratch, room.SURFACE_GEOM, geom)
-        put_real(scratch, room.SURFACE_RECORD, key)
-        descend(call, scratch, bundle, kept, records, record, root_index)
-    put_word(scratch, room.PACKETS_QUEUED, word(scratch, room.PACKETS_QUEUED) + kept)
-    while kept > 0:
-        enqueue(scratch, bundle, geom, key)
-        bundle += room.PACKET_WORDS
-        kept -= 1
-    if queue_is_full(scratch):
-        drain(call.surfaces, scratch, call.cull_backfaces)
+def open_roots(lines: Memory, scratch: Memory, bundle: int, packets: int, root: int, root_index: int) -> None:
+    """For a bundle with too few rays to repay its beams. The root must be the last entry."""
+    put_slots(scratch, room.ENTRY_LINKS + root_index + 1, load_slots(lines, line_start(root) + layout.NODE_LINKS))
+    put_word(scratch, room.ENTRY_COUNT, root_index + 1 + layout.WIDTH)
+    for packet in range(packets):
+        open_root(lines, scratch, bundle + packet * room.PACKET_WORDS, root, root_index)

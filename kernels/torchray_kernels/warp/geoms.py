@@ -7,7 +7,7 @@ from torchray_kernels.warp import room
 from torchray_kernels.warp.beams import push_touched
 from torchray_kernels.warp.boxes import box_in_slot, line_start, narrow
 from torchray_kernels.warp.call import Call
-from torchray_kernels.warp.entries import meet_surface
+from torchray_kernels.warp.instances import meet_surface
 from torchray_kernels.warp.lanes import at_most, count, equal, first, less, select
 from torchray_kernels.warp.memory import Memory, load_lanes, load_vec3, part, prefetch, present, put_lanes, word
 from torchray_kernels.warp.moving import push_moving
