@@ -64,7 +64,7 @@ def tighter_turn(vertices: Array, faces: Array, rotation: Array) -> Array:
 
 
 def encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> tuple[Surfaces, Origins]:
-    triangles = np.concatenate([vertices.astype(np.float32)[faces] for vertices, faces in meshes])
+    triangles = np.concatenate([vertices.astype(np.float32).take(faces, axis=0) for vertices, faces in meshes])
     face_ids = np.concatenate([np.arange(len(faces)) for _, faces in meshes])
     mesh_of = np.repeat(np.arange(len(meshes)), [len(faces) for _, faces in meshes])
     boxes = _boxes(triangles)
@@ -88,19 +88,17 @@ def encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> tuple[Surfaces, Orig
     links, members = np.zeros(len(trees.left), int), items[members]
     links[leaves] = wide.link(layout.BLOCK_LINES * np.arange(len(leaves)), layout.TRIANGLES)
     origins = Origins(np.concatenate([faces for _, faces in meshes]), pieces, members, np.empty((0, 9), int))
-    return _with_nodes(_blocks(triangles[members], face_ids[members]), trees, links, 0, shape), origins
+    return _with_nodes(_blocks(triangles.take(members, axis=0), face_ids[members]), trees, links, 0, shape), origins
 
 
 def _leaves(boxes: Array, tree_of: Array) -> tuple[binary.BinaryTrees, Array, Array]:
     """Trees over triangles, their leaves, and the eight triangles of each."""
     trees = binary.split(boxes, tree_of, layout.WIDTH, np.zeros(len(tree_of), bool))
-    # Leaves in the order of their first face keep whatever locality the mesh came with.
-    by_leaf = np.argsort(trees.node_of, kind="stable")
-    count = np.bincount(trees.node_of)
-    start, leaves = np.cumsum(count) - count, np.flatnonzero(count)
-    leaves = leaves[np.argsort(by_leaf[start[leaves]])]
-    slot = np.arange(layout.WIDTH)
-    return trees, leaves, by_leaf[start[leaves, None] + slot * (slot < count[leaves, None])]
+    # Blocks in the order of the tree lie near their neighbours in memory.
+    leaf = trees.node_of[trees.items]
+    start = np.flatnonzero(np.diff(leaf, prepend=-1))
+    slot, count = np.arange(layout.WIDTH), np.diff(start, append=len(leaf))
+    return trees, leaf[start], trees.items[start[:, None] + slot * (slot < count[:, None])]
 
 
 def encode_field(field: Field, first_line: int) -> tuple[Surfaces, Origins]:
