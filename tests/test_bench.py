@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import compare, peers
+from benchmarks import building, compare, peers
 from tests.helpers import close
 from torchray.commands.bench.step import Case, Step
 from torchray.commands.bench.world import World
@@ -113,3 +113,10 @@ def test_every_peer_answers_the_same_question(tmp_path):
     results = json.loads((tmp_path / "a.json").read_bytes())["workloads"].values()
     assert {label for result in results for label in result["agreement"]} >= set(peers.PEERS)
     assert min(share for result in results for share in result["agreement"].values()) > 0.999
+
+
+def test_building_is_timed_beside_embree_where_that_is_at_hand(tmp_path):
+    assert building.main(["--meshes", "map", "--rounds", "1", "--json", str(tmp_path / "a.json")]) == 0
+    result = json.loads((tmp_path / "a.json").read_bytes())["meshes"]["map"]
+    assert result["triangles"] == 500_000
+    assert list(result["seconds"]) == ["torchray", "Embree"][: 1 + ("EMBREE_PEER" in os.environ)]
