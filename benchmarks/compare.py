@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
     if march := os.environ.get("MARCH"):
         import warp
 
-        warp.config.cpu_compiler_flags = f"-march={march}"
+        warp.config.cpu_compiler_flags = f"-target-cpu {march}"
         report["machine"]["vectors"] = march
     report |= {"robot": "G1" if args.g1 else "built-in", "seed": args.seed}
     print(report, flush=True)

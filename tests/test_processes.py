@@ -60,10 +60,11 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
         pytest.skip("AVX2 needs an x86 processor")
     names = (
         "geometry_cases precision random_scenes build ops variables multihop ray_order inconsistent_tensors odd_batches"
-        " sensor_inputs worlds"
+        " sensor_inputs worlds shortcuts"
     )
     files = [f"tests/test_{name}.py" for name in names.split()]
     chosen = "(warp and not opcheck) or threads or unordered or crowded or (large_scenes and cpu-10)"
+    chosen += " or each_environments_own_heights"
     assert " passed" in python("-m", "pytest", "-qx", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
 
 
