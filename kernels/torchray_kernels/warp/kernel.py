@@ -56,6 +56,9 @@ def work(call: Call) -> None:
     scratch = part(call.scratch, take_ticket(call.tickets, 1) * call.scratch.env_stride, call.scratch.env_stride)
     chunks = (call.rays + call.chunk - 1) // call.chunk
     shared = call.origins.env_stride == 0 and call.directions.env_stride == 0
+    casts = call.tasks // chunks
+    # A pattern too long to keep is cast a piece at a time, in every environment.
+    by_chunks = shared and call.rays > room.MAX_CHUNK
     chunk = Chunk(-1, 0, -1, 0, True, False, shared, False)
     task = int(-1)
     while True:
@@ -64,15 +67,17 @@ def work(call: Call) -> None:
             task = take_ticket(call.tickets, 0) * call.batch
         if task >= call.tasks:
             break
-        env = task // (chunks * call.frames)
+        cast = wp.where(by_chunks, task % casts, task // chunks)
+        start = wp.where(by_chunks, task // casts, task % chunks) * call.chunk
+        env = cast // call.frames
         if present(call.active) and not flag(call.active, env * call.active.env_stride):
             continue
         if env != chunk.env:
             put_word(scratch, room.GROUP_COUNT, -1)
-        chunk.known = chunk.shared and chunk.start == task % chunks * call.chunk
+        chunk.known = chunk.shared and chunk.start == start
         chunk.env = env
-        chunk.frame = task // chunks % call.frames
-        chunk.start = task % chunks * call.chunk
+        chunk.frame = cast % call.frames
+        chunk.start = start
         chunk.rays = wp.min(call.chunk, call.rays - chunk.start)
         if not chunk.known:
             chunk.sorted = is_unordered(call, scratch, chunk)
