@@ -237,7 +237,8 @@ def test_a_ring_holds_what_a_call_returns(seed):
             assert all(torch.equal(frame[key], expected[step][key]) for key in pipeline.out_keys)
 
 
-def test_blocks_of_environments_give_what_the_whole_batch_does(monkeypatch):
+@pytest.mark.parametrize("backend", [None, "eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_blocks_of_environments_give_what_the_whole_batch_does(backend, monkeypatch):
     camera = DepthCamera(
         SCENE, Mount(1, rpy_deg=(0, 90, 0)), Pinhole.from_fov(width=9, height=8, horizontal_deg=100), max_distance=9
     )
@@ -253,4 +254,6 @@ def test_blocks_of_environments_give_what_the_whole_batch_does(monkeypatch):
     expected = rollout(copy.deepcopy(pipeline), states)
     for module in (nn.flow, torchray.ledger):
         monkeypatch.setattr(module, "BLOCK", 72)
-    assert_agree(rollout(pipeline, states), expected)
+    monkeypatch.setattr(nn.flow, "COMPILED_BLOCK", 72)
+    module = pipeline if backend is None else torch.compile(pipeline, fullgraph=True, backend=backend)
+    assert_agree(rollout(module, states), expected, *[1e-4] * (backend == "inductor"))

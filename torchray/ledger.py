@@ -78,6 +78,11 @@ copy_of = _define(
     lambda held: empty(held.shape, held.dtype, held.device).copy_(held),
     lambda held: held.new_empty(held.shape),
 )
+empty_rows = _define(
+    "_empty_rows(Tensor like, SymInt rows) -> Tensor",
+    lambda like, rows: empty((rows, *like.shape[1:]), like.dtype, like.device),
+    lambda like, rows: like.new_empty(rows, *like.shape[1:]),
+)
 # From torch's generator itself, so that a compiled step draws what an eager one does.
 draw_keys = _define(
     "_draw_keys(Tensor like) -> Tensor",

@@ -10,8 +10,8 @@ from torch.nn import Module, ModuleDict, ModuleList
 from torchray.clock import State, Tick
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
-from torchray.ledger import stored_mask
-from torchray.module import BLOCK, DeviceModule, differentiated, empty
+from torchray.ledger import commit, compiles_for_cpu, empty_rows, stored_mask
+from torchray.module import BLOCK, DeviceModule, differentiated
 from torchray.nn.cloud import SOURCE
 from torchray.nn.foreign import Foreign
 from torchray.nn.join import Join, PerSensor
@@ -24,6 +24,8 @@ from torchray.settings import Configured, is_ours
 
 # The branches that lead to an output, and then its name.
 Path = tuple[str, ...]
+# Each block is compiled for itself, so they are larger than eager ones.
+COMPILED_BLOCK = 2**21
 
 
 class Branch(Configured):
@@ -199,7 +201,7 @@ class Flow(DeviceModule):
             if start == self._direct and into is not None:
                 targets = {"value" if name == first else name: target for (name,), target in into.items()}
                 reading = self._through(stages, start, stop, reading.replace(tick=reading.tick._replace(into=targets)))
-            elif stages[start].stateless and _in_blocks(reading):
+            elif stages[start].stateless and _blocks(reading) > 1:
                 reading = self._by_blocks(stages, start, stop, reading)
             else:
                 reading = self._through(stages, start, stop, reading)
@@ -234,15 +236,20 @@ class Flow(DeviceModule):
         """The same result, from a few environments at a time."""
         if all(type(stage) in (Settle, Flatten) for stage in stages[start:stop]):
             return self._through(stages, start, stop, reading)
-        envs, tick, wholes = len(reading.value), reading.tick, list[Tensor]()
-        size, draws = -(-envs // (reading.value.numel() // BLOCK)), any(s.simulated for s in stages[start:stop])
+        envs, tick = len(reading.value), reading.tick
+        wholes: list[Tensor] = []
+        size, draws = -(-envs // _blocks(reading)), any(s.simulated for s in stages[start:stop])
         for first in range(0, envs, size):
             rows = slice(first, first + size)
             own = tick._replace(dice=tick.dice.of_rows(rows)) if draws else tick
             block = reading.replace(value=reading.value[rows], valid=reading.valid[rows], tick=own)
             block = self._through(stages, start, stop, block)
-            wholes = wholes or [empty((envs, *x.shape[1:]), x.dtype, x.device) for x in block[:2]]
-            wholes[0][rows], wholes[1][rows] = block.value, block.valid
+            wholes = wholes or [empty_rows(x, envs) for x in block[:2]]
+            if compiles_for_cpu(block.value) and not differentiated(block.value):
+                # Inductor would make an assignment into a buffer of its own.
+                commit([whole[rows] for whole in wholes], [block.value, block.valid], [])
+            else:
+                wholes[0][rows], wholes[1][rows] = block.value, block.valid
         tick.dice.used = own.dice.used
         return block.replace(value=wholes[0], valid=wholes[1], tick=tick)
 
@@ -270,10 +277,16 @@ def _runs(stages: Sequence[Any]) -> tuple[tuple[int, int], ...]:
     return tuple(zip(starts, [*starts[1:], len(stages)], strict=False))
 
 
-def _in_blocks(reading: Reading) -> bool:
-    if torch.compiler.is_compiling() or reading.tick is None or reading.pixels or len(reading.description.outputs) > 1:
-        return False
-    if SOURCE in reading.frame:
-        return False
-    value = reading.value
-    return value.is_cpu and value.numel() >= 2 * BLOCK and reading.tick.ledger.simulated and not differentiated(value)
+def _blocks(reading: Reading) -> int:
+    """In how many parts stateless stages take the environments.
+
+    Eagerly, their temporaries then stay in the cache. Compiled, they stay too small to be mapped afresh at each step.
+    """
+    value, alone = reading.value, len(reading.description.outputs) == 1 and not reading.pixels
+    if reading.tick is None or not alone or SOURCE in reading.frame:
+        return 1
+    if not value.is_cpu or not reading.tick.ledger.simulated or differentiated(value):
+        return 1
+    if not torch.compiler.is_compiling():
+        return value.numel() // BLOCK
+    return value.numel() // COMPILED_BLOCK if compiles_for_cpu(value) else 1
