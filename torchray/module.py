@@ -33,7 +33,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     A virtual machine can take longer to map memory than a kernel takes to fill it.
     """
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < FRESHLY_MAPPED:
+    if size < FRESHLY_MAPPED or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     memory = _spare_memory(size)
     lent = memory[:]
@@ -115,4 +115,4 @@ def differentiated(*tensors: Tensor | None) -> bool:
     """Whether a derivative is being taken through any of them, in either mode."""
     if forward_ad._current_level >= 0:  # noqa: SLF001
         return True
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors if tensor is not None]

@@ -11,7 +11,7 @@ from torchray import checks
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.module import empty
 from torchray_kernels import layout
-from torchray_kernels.query import Geometry, Poses, Rays, common_size
+from torchray_kernels.query import Geometry, Hits, Poses, Rays, common_size
 
 OUTPUTS = {
     "distance": (torch.float32, ()),
@@ -88,6 +88,9 @@ _of_rays = itemgetter(*map(Arguments._fields.index, Rays._fields))
 _PER_ENVIRONMENT: dict[str, tuple[Any, ...]] = {
     name: hint.__metadata__ for name, hint in Arguments.__annotations__.items() if hasattr(hint, "__metadata__")
 }
+_CHECKED = (*_PER_ENVIRONMENT, "min_distance", "max_distance", "planar")
+# Of `Rays`, the fields that a `Form` looks at.
+checked_of = itemgetter(*(at for at, name in enumerate(Rays._fields) if name in _CHECKED))
 
 
 def schema(names: Sequence[str]) -> str:
@@ -122,7 +125,10 @@ class Form:
             "geoms": common_size(1, given.variants),
         }
         self.shape = (sizes["envs"], sizes["frames"] * sizes["rays"])
-        self.bodies, self.planar = given.poses.bodies, given.planar
+        self.bodies, self.device_type = given.poses.bodies, self.device.type
+        self.kinds = [result_kind(name, *self.shape, given.planar) for name in self.outputs]
+        # From the results, followed by a None, to the fields of `Hits`.
+        self.as_hits = itemgetter(*(self.outputs.index(name) if name in self.outputs else -1 for name in Hits._fields))
         for name, (dtype, *axes) in _PER_ENVIRONMENT.items():
             if (tensor := getattr(given, name)) is not None:
                 self._check_tensor(name, tensor, dtype, axes, tuple(sizes.get(axis, axis) for axis in axes))
@@ -149,14 +155,12 @@ class Form:
             raise TorchrayError(f"{name} must have the shape [{wanted}]{here}; got {list(actual)}")
 
     def allocate(self, make: Callable[..., Tensor] = empty) -> list[Tensor]:
-        kinds = (result_kind(name, *self.shape, self.planar) for name in self.outputs)
-        return [make(shape, dtype=dtype, device=self.device) for shape, dtype in kinds]
+        return [make(shape, dtype=dtype, device=self.device) for shape, dtype in self.kinds]
 
     def check_results(self, results: Sequence[Tensor]) -> None:
         if len(results) != len(self.outputs):
             raise TorchrayError(f"results must hold one tensor for each of {self.outputs}; got {len(results)}")
-        for name, result in zip(self.outputs, results, strict=True):
-            shape, dtype = result_kind(name, *self.shape, self.planar)
+        for name, result, (shape, dtype) in zip(self.outputs, results, self.kinds, strict=True):
             found = result.dtype, tuple(result.shape), result.device
             if found != (dtype, shape, self.device):
                 raise TorchrayError(f"{name} needs a tensor {dtype, shape, self.device}; got {found}")

@@ -33,7 +33,7 @@ def _all_beyond(measured: Tensor, offset: Tensor | float, start: float) -> bool:
 
 def trace(kernel: Kernel, geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, headroom: float) -> None:
     """`min_distance` counts from the true start, and the distance and `max_distance` from the origins as given."""
-    kernel(geometry, rays._replace(min_distance=0.0), poses, hits)
+    kernel(geometry, rays._replace(min_distance=0.0) if rays.min_distance else rays, poses, hits)
     assert hits.distance is not None
     assert hits.hit is not None
     (gain, offset), start = in_torch.scale(rays), headroom + rays.min_distance

@@ -10,12 +10,13 @@ from torch import Tensor
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.kernels import load_kernel
 from torchray.ops import ground
-from torchray.ops.arguments import PUBLIC, Arguments, Form, schema
-from torchray_kernels.query import Geometry, Hits, common_size
+from torchray.ops.arguments import PUBLIC, Arguments, Form, checked_of, schema
+from torchray_kernels.query import Geometry, Hits, Poses, Rays, common_size
 from torchray_kernels.verify import Inconsistent, verify
 
 # The default overloads are documented. The sensors' have all arguments, and are free to change.
 _OVERLOADS = {"": Arguments._fields[1:PUBLIC], ".sensor": Arguments._fields[1:]}
+_AFTER_POSES = Arguments._fields[Arguments._fields.index("origins") :]
 _library = torch.library.Library("torchray", "DEF")
 
 # Marks a list of moving geoms that a CUDA graph reads, and would go on reading if it were replaced.
@@ -39,47 +40,86 @@ def check_geometry(geometry: Geometry, variants: Tensor | None) -> int:
         ) from None
 
 
-def _checked(given: Arguments) -> Form:
-    # A fill of NaN equals nothing, and needs no check.
-    key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a == a and a for a in given])
+def _layout(geometry: Geometry, poses: Poses, rays: Rays, outputs: str) -> tuple[Any, ...]:
+    """All that a `Form` depends on. A subclass of Tensor stands for itself."""
+    parts = *geometry, *poses, *checked_of(rays)
+    return outputs, *[(a.shape, a.stride(), a.dtype, a.device) if type(a) is Tensor else a for a in parts]
+
+
+def _form_of(given: Arguments) -> Form:
+    key = _layout(given.geometry, given.poses, given.rays, given.outputs)
     form = _forms.get(key)
     if form is None:
         form = Form(given)
         form.check_size(given)
         if len(_forms) >= _KEPT_FORMS:
             _forms.clear()
-        _forms[key] = form
-    bodies = check_geometry(given.geometry, given.variants)
-    if bodies > form.bodies:
-        raise TorchrayError(f"the scene has moving geoms, so body_pos and body_quat need {bodies} bodies or more")
+        if not any(isinstance(part, Tensor) for part in key):
+            _forms[key] = form
     return form
 
 
-def _run(form: Form, given: Arguments, results: Sequence[Tensor]) -> None:
-    hits = Hits(**dict(zip(form.outputs, results, strict=True)))
-    kernel = load_kernel(given.kernel_name, form.device.type).trace
-    if given.headroom:
-        ground.trace(kernel, given.geometry, given.rays, given.poses, hits, given.headroom)
+def _run(
+    form: Form, geometry: Geometry, poses: Poses, rays: Rays, kernel: str, headroom: float, into: list[Tensor] | None
+) -> list[Tensor]:
+    bodies = check_geometry(geometry, poses.variants)
+    if bodies > form.bodies:
+        raise TorchrayError(f"the scene has moving geoms, so body_pos and body_quat need {bodies} bodies or more")
+    if into is not None:
+        form.check_results(into)
+        read = {tensor.untyped_storage().data_ptr() for tensor in (*geometry, poses.variants) if tensor is not None}
+        if any(result.numel() and result.untyped_storage().data_ptr() in read for result in into):
+            raise TorchrayError("results must not share memory with the geometry")
+    results = form.allocate() if into is None else into
+    hits, trace = Hits._make(form.as_hits([*results, None])), load_kernel(kernel, form.device_type).trace
+    if headroom:
+        ground.trace(trace, geometry, rays, poses, hits, headroom)
     else:
-        kernel(given.geometry, given.rays, given.poses, hits)
-
-
-def _cast(*arguments: Any) -> list[Tensor]:
-    given = Arguments(None, *arguments)
-    form = _checked(given)
-    results = form.allocate()
-    _run(form, given, results)
+        trace(geometry, rays, poses, hits)
     return results
 
 
+def _run_given(given: Arguments, into: list[Tensor] | None) -> list[Tensor]:
+    return _run(_form_of(given), given.geometry, given.poses, given.rays, given.kernel_name, given.headroom, into)
+
+
+def _cast(*arguments: Any) -> list[Tensor]:
+    return _run_given(Arguments(None, *arguments), None)
+
+
 def _cast_into(results: list[Tensor], *arguments: Any) -> None:
-    given = Arguments(*arguments)
-    form = _checked(given)
-    form.check_results(results)
-    read = {tensor.untyped_storage().data_ptr() for tensor in (*given.geometry, given.variants) if tensor is not None}
-    if any(result.numel() and result.untyped_storage().data_ptr() in read for result in results):
-        raise TorchrayError("results must not share memory with the geometry")
-    _run(form, given, results)
+    _run_given(Arguments(*arguments), results)
+
+
+def _is_watched() -> bool:
+    """Whether anything traces, transforms or records torch's ops."""
+    core = torch._C  # noqa: SLF001
+    return (
+        torch.compiler.is_compiling()
+        or core._is_torch_function_mode_enabled()  # noqa: SLF001
+        or core._len_torch_dispatch_stack() > 0  # noqa: SLF001
+        or core._are_functorch_transforms_active()  # noqa: SLF001
+        or core._is_tracing()  # noqa: SLF001
+        or core._autograd._profiler_enabled()  # noqa: SLF001
+    )
+
+
+def cast(
+    geometry: Geometry, poses: Poses, rays: Rays, outputs: str, kernel: str, headroom: float, into: list[Tensor] | None
+) -> list[Tensor]:
+    """The sensors' op, or with `into` its twin. The tensors must need no gradient.
+
+    Torch's dispatcher costs as much as thousands of rays. A layout that it has let through before goes round it.
+    """
+    if not _is_watched() and (form := _forms.get(_layout(geometry, poses, rays, outputs))):
+        return _run(form, geometry, poses, rays, kernel, headroom, into)
+    given: dict[str, Any] = dict(zip(Rays._fields, rays, strict=True))
+    given.update(outputs=outputs, variants=poses.variants, kernel_name=kernel, headroom=headroom)
+    query = (*geometry, poses.pos, poses.quat, *[given[name] for name in _AFTER_POSES])
+    if into is None:
+        return torch.ops.torchray.cast.sensor(*query)  # type: ignore[no-any-return]
+    torch.ops.torchray.cast_into.sensor(into, rays.active, *query)
+    return into
 
 
 def _cast_batches(op: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[list[Tensor], list[int]]:

@@ -76,7 +76,7 @@ class DepthCamera(Sensor):
             self.lens_bounds = self.own(torch.tensor(bounds, dtype=torch.float32))
             self.lens_errors = self.hold("lens_errors", (self.num_envs, 1, 3))
         self.casts_points = frame == "world" or not (self.varies and self.distorts)
-        self.plain_lens = self.own(torch.tensor([[[1, 0, 0, 1, 0, 0]]], dtype=torch.float32))
+        self.unbent, self.axis = (self.own(torch.tensor([[[1, 0, 0]]], dtype=torch.float32)) for _ in range(2))
         measures = (
             *(name for name in self.outputs if name in ("depth", "range")),
             "depth" if self.has_depth else "range",
@@ -120,7 +120,7 @@ class DepthCamera(Sensor):
 
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
         pixels, nominal, cosines = self._now(placed.body_pos.shape[0])
-        directions, (bend, axis) = nominal, self.plain_lens.chunk(2, -1)
+        directions, bend, axis = nominal, self.unbent, self.axis
         varies, turns = self.varies and tick is not None, self.nominal_axis and placed.turn is not None
         if self.varies and tick is not None:
             errors = tick.ledger.update(self.lens_errors, tick.reset, (2 * tick.uniform(1, 3) - 1) * self.lens_bounds)

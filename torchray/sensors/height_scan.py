@@ -131,14 +131,17 @@ class HeightScan(Sensor):
         return torch.cat([pos, torch.where(steep, rotations.multiply(quat, level), quat), drift], -1)
 
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
-        if self.alignment == "heading" and (self.steep or self.rig.follows()):
+        heading = self.alignment == "heading"
+        if heading and (self.steep or self.rig.follows()):
             placed = placed._replace(mount=self._levelled(placed))
-        rays = self._rays(placed, tick, self.down, columns=self.columns, heading=self.alignment == "heading")
-        if self.alignment == "heading" and not self.randomize.direction_jitter_deg:
-            far = None if self.level else self.max_distance - self.offset
-            reach = max(self.reach, self.min_distance)
-            return Aim(rays._replace(max_distance=reach, far=far, offset=self.offset), self.down)
-        return Aim(self._one_by_one(rays), self.down)
+        if heading and not self.randomize.direction_jitter_deg:
+            far, reach = None if self.level else self.max_distance - self.offset, max(self.reach, self.min_distance)
+            rays = self._rays(
+                placed, tick, self.down, reach, columns=self.columns, heading=True, far=far, offset=self.offset
+            )
+        else:
+            rays = self._one_by_one(self._rays(placed, tick, self.down, columns=self.columns, heading=heading))
+        return Aim(rays, self.down)
 
     def _one_by_one(self, rays: Rays) -> Rays:
         """In the world, for what the op's frames cannot say."""

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensordict import TensorDictBase
+import torch
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
@@ -43,6 +44,11 @@ def renamed(names: Sequence[str], keys: Mapping[str, Key] | None, first: str | N
     return {name: given.get(name, name) for name in names}
 
 
+def _entries(state: TensorDictBase) -> Any:
+    """Those at its top, as a dict if it holds them ready: making that costs less than two of its own `get`s."""
+    return dict(state.items()) if type(state) is TensorDict and not torch.compiler.is_compiling() else state
+
+
 class KeyedModule(Configured, TensorDictModuleBase):
     """The work is done on plain tensors under their standard names; `in_keys` and `out_keys` say where they live."""
 
@@ -78,11 +84,12 @@ class KeyedModule(Configured, TensorDictModuleBase):
             raise TorchrayError(f"expected a TensorDict with the keys {self.in_keys}; got {type(state).__name__}")
         if len(state.batch_size) != 1:
             raise TorchrayError(f"the state needs batch_size=[envs]; got {list(state.batch_size)}")
-        inputs, reads = {}, self.reads(source)
-        for name, key in reads.items():
+        inputs, keys, reads, entries = {}, self.in_keys, self._reads[source], _entries(state)
+        for name, index in reads.items():
             if only is not None and name not in only:
                 continue
-            value = state.get(key, None)
+            key = keys[index]
+            value = entries.get(key, None) if isinstance(key, str) else state.get(key, None)
             if value is not None:
                 inputs[name] = value
             # A key of time may be left out, unless it was asked for by name.
@@ -92,11 +99,13 @@ class KeyedModule(Configured, TensorDictModuleBase):
                 )
         if only is None or "body_pos" in only:
             # A backend names its world beside its poses.
-            nest = as_tuple(reads.get("body_pos", "body_pos"))[:-1]
-            beside = state.get(nest) if nest else state
-            inputs.update({key: beside.get(key) for key in beside.keys() if joining.is_key(key)})  # noqa: SIM118
-            if "body_pos" in beside.keys():  # noqa: SIM118
-                inputs[joining.MARKED] = beside.get("body_pos")
+            key = keys[reads["body_pos"]] if "body_pos" in reads else "body_pos"
+            beside = entries if isinstance(key, str) or len(key) == 1 else _entries(state.get(key[:-1]))
+            for key in beside.keys():  # noqa: SIM118
+                if joining.is_key(key):
+                    inputs[key] = beside.get(key)
+                elif key == "body_pos":
+                    inputs[joining.MARKED] = beside.get(key)
         return inputs
 
     def store(self, state: TensorDictBase, outputs: Mapping[Any, Tensor]) -> TensorDictBase:

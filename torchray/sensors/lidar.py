@@ -120,7 +120,7 @@ class Lidar(Sensor):
             first = tick.ledger.update(self.first_scan, tick.reset, tick.whole(0, self.scans - 1))
             directions, *sector = (table.index_select(0, (first + tick.frame) % self.scans) for table in tables)
         else:
-            directions, *sector = (table[:1] for table in tables)
+            directions, *sector = [table[:1] for table in tables] if self.scans > 1 else tables
         rays = self._rays(placed, tick, directions, columns=self.shape[-1])
         rays = rays._replace(origins=self.cone_origins) if wide else rays
         rays = self._swept(rays, tick) if self.sweep and tick is not None else rays

@@ -101,7 +101,7 @@ class Rig(DeviceModule):
 
     def follows(self) -> bool:
         """Whether the simulator has moved any site or camera, of the kinds that these mounts are on."""
-        return any(is_followed(self._world[0], kind) for kind in self._attached)
+        return bool(self._attached) and any(is_followed(self._world[0], kind) for kind in self._attached)
 
     def _now(self) -> Tensor:
         if not self.follows():

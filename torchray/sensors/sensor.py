@@ -197,6 +197,17 @@ class Sensor(KeyedModule):
         traced = [name for name in self._shown if name in extra] + self._prepare_surfaces()
         self._traced = ("distance", "hit", *dict.fromkeys(traced))
         self._planar = self.description.axes == IMAGE
+        adds = (
+            traced,
+            posed,
+            lined,
+            self.marks_fresh,
+            self.blind_distance,
+            self.rays_per_beam > 1,
+            "point" in self.outputs,
+        )
+        # Then a reading is the op's distance and mask, as they are.
+        self._bare = not any(adds)
         self.held = tuple(name for name in self.held if not name.startswith("last_"))
         vars(self).pop("last_point", None)
         self.last_pose: Tensor | None = None
@@ -260,11 +271,11 @@ class Sensor(KeyedModule):
         flow: Any = self.flow
         if self.clock is None:
             inputs, envs = self.inputs(state), state.batch_size[0]
-            return self.store(state, flow(self.read(self.world.poses(inputs, envs), envs, None)))
+            return self.store(state, flow.forward(self.read(self.world.poses(inputs, envs), envs, None)))
         self.clock.note(self.inputs(state, only=["reset"]).get("reset"))
         inputs, envs, ledger = self.inputs(state), state.batch_size[0], Ledger()
         tick = self.clock(envs, inputs, ledger)
-        outputs = flow(self.read(self.world.poses(inputs, envs), envs, tick))
+        outputs = flow.forward(self.read(self.world.poses(inputs, envs), envs, tick))
         self.store(state, outputs)
         ledger.commit(outputs.values())
         return state
@@ -272,15 +283,18 @@ class Sensor(KeyedModule):
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
         raise NotImplementedError
 
-    def _rays(self, placed: Placement, tick: Tick | None, directions: Tensor, **more: Any) -> Rays:
-        """A pattern, cast from the mounts with the jitter."""
-        errors, key = self.randomize, None
-        if tick is not None and (errors.origin_jitter or errors.direction_jitter_deg):
-            key = tick.ledger.update(self.jitter_key, tick.reset, tick.dice.bits((1, 2)))
-        more.update(fill=self.fill, mount=placed.mount, key=key)
-        more.update(origin_jitter=errors.origin_jitter, direction_jitter=math.radians(errors.direction_jitter_deg))
-        limits, frames = (self.min_distance, self.max_distance), (placed.body_pos, placed.body_quat)
-        return Rays(self.origins, directions, *limits, self.cull_backfaces, *frames, **more)
+    def _rays(
+        self, placed: Placement, tick: Tick | None, directions: Tensor, reach: float | None = None, **more: Any
+    ) -> Rays:
+        """A pattern, cast from the mounts with the jitter. `reach` takes the place of `max_distance`."""
+        errors = self.randomize
+        if errors.origin_jitter or errors.direction_jitter_deg:
+            more.update(origin_jitter=errors.origin_jitter, direction_jitter=math.radians(errors.direction_jitter_deg))
+            if tick is not None:
+                more["key"] = tick.ledger.update(self.jitter_key, tick.reset, tick.dice.bits((1, 2)))
+        limits = self.min_distance, self.max_distance if reach is None else reach, self.cull_backfaces
+        pos, quat, _, mount, _ = placed
+        return Rays(self.origins, directions, *limits, pos, quat, fill=self.fill, mount=mount, **more)
 
     def read(self, poses: Poses, envs: int, tick: Tick | None) -> Reading:
         own = None if self.num_envs is None else tick
@@ -307,6 +321,8 @@ class Sensor(KeyedModule):
 
     def _reading(self, hits: Tensors, placed: Placement, aim: Aim, tick: Tick | None) -> Reading:
         value, valid, rays = hits.pop("distance"), hits.pop("hit"), aim.rays if aim.cones is None else aim.cones
+        if self._bare and not aim.pixels:
+            return self._shaped(value, valid, {}, {}, tick)
         envs, pixels = value.shape[0], {name: x.mT if self._planar and x.dim() == 3 else x for name, x in hits.items()}
         if self.blind_distance:
             along = self._along(value, rays) * (in_torch.cosines(rays) if rays.depth_limits else 1)
@@ -342,9 +358,13 @@ class Sensor(KeyedModule):
             frame[NORMAL_TURN] = rotations.conjugate(outer[:, :1, 3:]).expand(envs, -1, -1)
         if self.marks_fresh:
             frame[SERIAL] = value.new_zeros(envs, dtype=torch.int64) if tick is None else tick.frame
-        if len(self.shape) > 1:
-            value, valid = value.view(envs, *self.shape), valid.view(envs, *self.shape)
-        return Reading(value, valid, self.description, shaped, frame, tick)
+        return self._shaped(value, valid, shaped, frame, tick)
+
+    def _shaped(self, value: Tensor, valid: Tensor, pixels: Tensors, frame: Tensors, tick: Tick | None) -> Reading:
+        if len(self.description.shape) > 1:
+            shape = value.shape[0], *self.description.shape
+            value, valid = value.view(*shape), valid.view(*shape)
+        return Reading(value, valid, self.description, pixels, frame, tick)
 
     def _along(self, value: Tensor, rays: Rays) -> Tensor:
         """From measurements to distances along the rays."""

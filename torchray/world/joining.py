@@ -19,6 +19,7 @@ from torchray.scene.surfaces import HeightField, Mesh
 from torchray.scene.variables import Variables
 
 PREFIX, MARKED = "world_", "marked positions"
+_KEY_LENGTH = len(PREFIX) + 32
 _NAMED: WeakValueDictionary[str, Variables] = WeakValueDictionary()
 
 
@@ -36,7 +37,7 @@ def mark(pos: Tensor, variables: Variables) -> None:
 
 
 def is_key(key: Any) -> bool:
-    return isinstance(key, str) and key.startswith(PREFIX) and len(key) == len(PREFIX) + 32
+    return isinstance(key, str) and len(key) == _KEY_LENGTH and key.startswith(PREFIX)
 
 
 def named(key: str) -> Variables | None:

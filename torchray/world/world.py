@@ -175,9 +175,9 @@ class World(DeviceModule):
         self.check_envs(envs)
         if "body_pos" not in inputs:
             return Poses(variants=self.variants)
-        for name, width in zip(POSE_KEYS, (3, 4), strict=True):
+        for name, width in (("body_pos", 3), ("body_quat", 4)):
             tensor = inputs[name]
-            if tensor.dim() != 3 or tensor.shape[1] != self.num_bodies or tensor.shape[2] != width:
+            if tensor.shape[1:] != (self.num_bodies, width):
                 raise TorchrayError(
                     f"{name} must have the shape [envs, {self.num_bodies}, {width}], a row for each of the scene's "
                     f"bodies with the world first; got {list(tensor.shape)}"
@@ -203,13 +203,11 @@ class World(DeviceModule):
         return kept(outputs, in_torch.measured(rays, hits), into)
 
     def _trace(self, outputs: Sequence[str], poses: Poses, rays: Rays, into: Held | None, headroom: float) -> Tensors:
-        given: dict[str, Any] = dict(zip(Rays._fields, rays, strict=True))
-        given.update(outputs=" ".join(outputs), variants=poses.variants, kernel_name=self.kernel, headroom=headroom)
-        query = (*self._geometry(), poses.pos, poses.quat, *[given[name] for name in _AFTER_POSES])
-        if into is None:
-            return dict(zip(outputs, torch.ops.torchray.cast.sensor(*query), strict=True))
-        torch.ops.torchray.cast_into.sensor([into.results[name] for name in outputs], into.due, *query)
-        return dict(into.results)
+        targets = None
+        if into is not None:
+            rays, targets = rays._replace(active=into.due), [into.results[name] for name in outputs]
+        results = ops.cast(self._geometry(), poses, rays, " ".join(outputs), self.kernel, headroom, targets)
+        return dict(zip(outputs, results, strict=True) if into is None else into.results)
 
     def extra_repr(self) -> str:
         return repr(self.scene)
@@ -254,9 +252,6 @@ class NativeWorld(World):
         near = near if rays.passed is None else near + layout.HOP_GAP
         hits = self.geometry(*in_torch.in_world(rays), near, far, rays.max_distance, rays.cull_backfaces)
         return kept(outputs, in_torch.measured(rays, hits), into)
-
-
-_AFTER_POSES = ops.Arguments._fields[ops.Arguments._fields.index("origins") :]
 
 
 def _detached(value: Any) -> Any:
