@@ -222,23 +222,41 @@ def test_the_actor_and_the_critic_share_one_cast_of_a_compiled_pipeline():
 
 
 def test_replaced_sensors_keep_mjlabs_rules_inside_things():
-    """Rays start inside a box, a mesh, a height field and their own bodies, from two frames."""
+    """Rays start inside a box, a mesh, a height field and their own bodies, from two frames.
+
+    Others start in the open, and meet the height field's wall.
+    """
     frames = tuple(ObjRef("site", name, "robot") for name in ("eye", "tip"))
     pattern = GridPatternCfg(size=(7, 7), resolution=0.25)
     sensor = RayCastSensorCfg("scan", frames, pattern, ray_alignment="yaw", max_distance=2.5)
+    slanted = GridPatternCfg(size=(0.6, 0.6), resolution=0.1, direction=(-1, 0.8, -1))
     results = []
+
+    def record():
+        data = {name: vars(env.scene[name].data) for name in ("scan", "slant")}
+        results.append({(name, field): x.clone() for name, fields in data.items() for field, x in fields.items()})
+
     for replaced in (False, True):
         cfg = small_task(sensor, ObservationTermCfg(func=mdp.height_scan, params={"sensor_name": "scan"}))
+        cfg.scene.sensors += (RayCastSensorCfg("slant", frames[0], slanted, ray_alignment="world"),)
         randomise_sizes(cfg)
         if replaced:
             replace_ray_sensors(cfg)
         env = ManagerBasedRlEnv(cfg, "cpu")
         env.reset(seed=0)
         env.step(torch.zeros(ENVS, 0))
-        results.append(vars(env.scene["scan"].data))
-    for name, expected in results[0].items():
-        close(results[1][name], expected, 1e-3 if name == "normals_w" else TOLERANCE)
-    assert (results[0]["normals_w"][..., 2] < 0).any()
+        record()
+    # And as on a GPU, where all environments take the long way.
+    for _, caster in (*env.scene["scan"]._casters, *env.scene["slant"]._casters):
+        caster.whole = None
+    env.sim.sense()
+    record()
+    for ours in results[1:]:
+        for key, expected in results[0].items():
+            close(ours[key], expected, 1e-3 if "normals_w" in key else TOLERANCE)
+    assert (results[0]["scan", "normals_w"][..., 2] < 0).any()
+    ends = results[0]["slant", "hit_pos_w"]
+    assert (((ends[..., :2] - torch.tensor([-2, 2])).abs() < 1).all(-1) & (ends[..., 2] < 0.01)).any()
 
 
 def test_mistakes_show_when_the_environment_is_built():

@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchray import ops
 from torchray.backends import Backend
 from torchray.backends.mujoco_warp import MujocoWarpBackend
 from torchray.backends.mujoco_world.fields import FIELDS
@@ -23,7 +24,10 @@ from torchray.pipeline.pipeline import Pipeline
 from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.scene.selection import Names, matching
-from torchray.sensors.raycast import RayCast
+from torchray.sensors.raycast import checked_range
+from torchray.world.world import Held, Tensors, World, world_of
+from torchray_kernels import layout
+from torchray_kernels.query import Rays
 
 optional("mjlab")
 import warp as wp
@@ -197,9 +201,9 @@ def _join_sense(env: Any, env_ids: Any, variable_geoms: Names | None) -> None:
 
     def sense() -> None:
         built_in()
-        state = backend.poses()
+        poses: Any = dict(backend.poses().items())
         for sensor in sensors:
-            sensor.sense(state)
+            sensor.sense(poses)
 
     sim.sense = sense
 
@@ -212,37 +216,74 @@ class _Caster:
     """
 
     def __init__(self, scene: Scene, max_distance: float, device: torch.device) -> None:
-        def caster(kinds: Sequence[str], *outputs: str, **options: Any) -> RayCast | None:
-            seen = scene.select(geoms=np.isin(scene.kind, kinds))
-            return RayCast(seen, outputs=outputs, **options).to(device) if seen.selected.any() else None
+        def world(kinds: Iterable[str]) -> World | None:
+            seen = scene.select(geoms=np.isin(scene.kind, list(kinds)))
+            return world_of(seen).to(device) if seen.selected.any() else None
 
-        found, front = ("distance", "hit", "normal"), {"max_distance": max_distance, "cull_backfaces": True}
-        self.fronts = caster([kind for kind in scene.kind if kind not in ("hfield", "flex")], *found, **front)
-        self.insides = caster(_SOLIDS, *found, max_distance=max_distance)
-        self.fields = caster(["hfield"], *found, "point", *_FACE, **front)
-        self.covers = caster(["hfield"], *found, *_FACE, min_distance=1e-4, max_distance=1e3)
+        kinds, self.max_distance = set(scene.kind) - {"flex"}, checked_range(0.0, max_distance)[1]
+        self.fronts, self.insides, self.fields = world(kinds - {"hfield"}), world(_SOLIDS), world(["hfield"])
+        # A GPU cannot be asked which environments need all of those.
+        self.whole = self.bulk = None
+        if device.type == "cpu":
+            self.whole, self.bulk = world(kinds), world([*_SOLIDS, "hfield"])
+            self.up = torch.tensor([[[0.0, 0.0, 1.0]]], dtype=torch.float32, device=device)
+            # By geom id, plus one for a miss.
+            self.is_field = torch.from_numpy(np.r_[False, np.array(scene.kind) == "hfield"])
 
-    def __call__(self, state: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def __call__(self, poses: Tensors, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """Distances, with -1 for a miss, and normals."""
-        normal = torch.zeros_like(state["origins"])
+        rays = Rays(origins, directions, 0.0, self.max_distance, cull_backfaces=True, fill=-1.0)
+        if self.whole is None:
+            return self._by_kinds(poses, rays, None)
+        # The nearest front face is right, but for a ray that starts inside something or meets a height field's wall.
+        hits = _cast(self.whole, ("distance", "normal", *_FACE * (self.fields is not None)), poses, rays)
+        distance, normal = hits["distance"], hits["normal"]
+        if self.bulk is None:
+            return distance, normal
+        # What has nothing above it is inside nothing.
+        doubtful = _cast(self.bulk, ["hit"], poses, Rays(origins, self.up, 0.0, layout.MAX_LENGTH))["hit"]
+        if self.fields is not None:
+            on_field = self.is_field.index_select(0, hits["geom_id"].flatten() + 1).view_as(doubtful)
+            doubtful |= on_field & (hits["face_id"] < 0)
+        due = doubtful.view(torch.uint8).amax(1).bool()  # several times as fast as `any`
+        if due.any():
+            distance[due], normal[due] = self._by_kinds(poses, rays, due)
+        return distance, normal
+
+    def _by_kinds(self, poses: Tensors, rays: Rays, due: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For the environments that are `due`, or all."""
+        rows = slice(None) if due is None else due.nonzero()[:, 0]
+        normal = torch.zeros_like(rays.origins[rows])
         nearest = torch.full_like(normal[..., 0], math.inf)
-        for distance, hit, outward in self._candidates(state):
-            nearer = hit & (distance < nearest)
-            nearest, normal = torch.where(nearer, distance, nearest), torch.where(nearer[..., None], outward, normal)
+        for hits, hit, sign in self._candidates(poses, rays, due):
+            distance = hits["distance"][rows]
+            nearer = hit[rows] & (distance < nearest)
+            nearest = torch.where(nearer, distance, nearest)
+            normal = torch.where(nearer[..., None], sign * hits["normal"][rows], normal)
         return nearest.nan_to_num(posinf=-1), normal
 
-    def _candidates(self, state: TensorDictBase) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _candidates(self, poses: Tensors, rays: Rays, due: Tensor | None) -> Iterator[tuple[Tensors, Tensor, int]]:
+        """Hits, which of them count, and the sign that turns their normals outward."""
         # What the second cast finds strictly nearer than the first is an inner face.
-        for cast, sign in ((self.fronts, 1), (self.insides, -1)):
-            if cast is not None:
-                hits = cast(state.copy())
-                yield hits["distance"], hits["hit"], sign * hits["normal"]
-        if self.fields is not None and self.covers is not None:
-            hits = self.fields(state.copy())
+        for world, sign in ((self.fronts, 1), (self.insides, -1)):
+            if world is not None:
+                hits = _cast(world, ("distance", "hit", "normal"), poses, rays._replace(cull_backfaces=sign > 0), due)
+                yield hits, hits["hit"], sign
+        if self.fields is not None:
+            hits = _cast(self.fields, ("distance", "normal", "point", *_FACE), poses, rays, due)
             # A ray that starts under the ground meets the top of the base, which has the face id of the ground over it.
-            over = self.covers(state.copy().update({"origins": hits["point"], "directions": hits["normal"]}))
+            over = _cast(self.fields, _FACE, poses, Rays(hits["point"], hits["normal"], 1e-4, 1e3), due)
             buried = (over["geom_id"] == hits["geom_id"]) & (over["face_id"] == hits["face_id"])
-            yield hits["distance"], (hits["face_id"] >= 0) & ~buried, hits["normal"]
+            yield hits, (hits["face_id"] >= 0) & ~buried, 1
+
+
+def _cast(world: World, outputs: Sequence[str], poses: Tensors, rays: Rays, due: Tensor | None = None) -> Tensors:
+    """Rows that are not `due` hold anything."""
+    shape, into = rays.origins.shape[:2], None
+    if due is not None:
+        kinds = {name: ops.result_kind(name, *shape) for name in outputs}
+        into = Held({name: due.new_empty(size, dtype=dtype) for name, (size, dtype) in kinds.items()}, due)
+    return world.cast(outputs, world.poses(poses, shape[0]), rays, into)
 
 
 class _RayCastSensor(RayCastSensor):
@@ -268,12 +309,17 @@ class _RayCastSensor(RayCastSensor):
                 for frame, body in enumerate(parents)
             ]
         self._casters = [(rays, _Caster(seen, self.cfg.max_distance, backend.device)) for rays, seen in parts]
+        # The kernels do less for a direction that all rays share.
+        first, alignment = self._local_directions[None, :1], self.cfg.ray_alignment
+        stays = alignment == "world" or (alignment == "yaw" and not first[..., :2].any())
+        self._direction = first if stays and (self._local_directions == first).all() else None
 
-    def sense(self, state: TensorDictBase) -> None:
+    def sense(self, poses: Tensors) -> None:
         self.prepare_rays()
         for rays, caster in self._casters:
-            aimed = {"origins": self._cached_world_origins[:, rays], "directions": self._cached_world_rays[:, rays]}
-            for target, values in zip(self._results, caster(state.copy().update(aimed)), strict=True):
+            directions = self._cached_world_rays[:, rays] if self._direction is None else self._direction
+            found = caster(poses, self._cached_world_origins[:, rays], directions)
+            for target, values in zip(self._results, found, strict=True):
                 target[:, rays] = values
         self.postprocess_rays()
 
