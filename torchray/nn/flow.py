@@ -24,8 +24,8 @@ from torchray.settings import Configured, is_ours
 
 # The branches that lead to an output, and then its name.
 Path = tuple[str, ...]
-# Each block is compiled for itself, so they are larger than eager ones.
-COMPILED_BLOCK = 2**21
+# Each block is compiled for itself, so they are larger than eager ones, and grow fourfold before there are more.
+COMPILED_BLOCK, COMPILED_BLOCKS = 2**20, 8
 
 
 class Branch(Configured):
@@ -228,7 +228,8 @@ class Flow(DeviceModule):
     def _through(self, stages: Sequence[Stage], start: int, stop: int, reading: Reading) -> Reading:
         for at in range(start, stop):
             result = stages[at].step(reading, reading.tick)
-            valid = result.valid if stages[at].passive or result.valid is reading.valid else stored_mask(result.valid)
+            stored = stages[at].passive or stages[at].stores_mask or result.valid is reading.valid
+            valid = result.valid if stored else stored_mask(result.valid)
             reading = result.replace(valid=valid, description=self.descriptions[at + 1])
         return reading
 
@@ -289,4 +290,5 @@ def _blocks(reading: Reading) -> int:
         return 1
     if not torch.compiler.is_compiling():
         return value.numel() // BLOCK
-    return value.numel() // COMPILED_BLOCK if compiles_for_cpu(value) else 1
+    small = value.numel() // COMPILED_BLOCK
+    return min(small, max(COMPILED_BLOCKS, small // 4)) if compiles_for_cpu(value) else 1

@@ -65,7 +65,7 @@ class EdgeHoles(Noise):
     the slope on either side of them explains. So a plane has none, however low the angle that it is seen at.
     """
 
-    loses = True
+    loses = stores_mask = True
 
     def __init__(
         self, threshold: float, *, probability: float = 1.0, width: int = 1, fill: float | None = None
@@ -87,8 +87,8 @@ class EdgeHoles(Noise):
         level = torch.where(valid, level, -FAR_OFF)
         # In floats throughout, which both eager and compiled code take many at a time.
         worst = torch.maximum(self._excess(level, -2, inverse), self._excess(level, -1, inverse))
-        lost = stored_mask(valid & (worst > 0) & tick.chance(self.probability, *valid.shape[1:]))
-        return reading.lose(lost, self.fill)
+        left = reading.lose(valid & (worst > 0) & tick.chance(self.probability, *valid.shape[1:]), self.fill)
+        return left.replace(valid=stored_mask(left.valid))
 
     def _excess(self, level: Tensor, axis: int, inverse: bool) -> Tensor:
         """By how much the worst step near each pixel, along one axis, passes the threshold."""

@@ -36,6 +36,8 @@ class Stage(Configured):
     pointwise: ClassVar[bool] = False
     # It moves no element, and changes no return in metres, so the other outputs can be settled before it.
     passive: ClassVar[bool] = False
+    # Its mask comes out of an op, so a compiled flow need not store it again.
+    stores_mask: ClassVar[bool] = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ class StereoShadows(Noise):
     pixels; unless the stage is `optional`, which then leaves that reading as it is.
     """
 
-    loses = True
+    loses = stores_mask = True
 
     def __init__(
         self, baseline: float, *, focal_length: float | None = None, optional: bool = False, fill: float | None = None
@@ -65,7 +65,7 @@ class LateralJitter(Noise):
     The offset is rounded, so no value lies between two surfaces. A return that lands on a miss is lost.
     """
 
-    loses = True
+    loses = stores_mask = True
 
     def __init__(self, sigma: float, *, fill: float | None = None) -> None:
         super().__init__()
