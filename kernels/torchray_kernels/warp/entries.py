@@ -54,13 +54,13 @@ from torchray_kernels.warp.rays import (
 )
 
 # What the bundle pays to open a node, in single rays' steps: once, and for each packet.
-NODE_COST = 12
+NODE_COST = 20
 PACKET_COST = 3
 # What a packet pays for a leaf, and for a root, in single rays' visits.
-LEAF_COST = 3
+LEAF_COST = 4
 ROOT_COST = 4
 # A node that this many beams touch is opened without asking their rays.
-TRUSTED_BEAMS = 8
+TRUSTED_BEAMS = 12
 # Each slot that waits on the stack may still need an entry.
 MOST_ENTRIES = room.MAX_ENTRIES - room.STACK
 INDEX_BITS = room.MAX_ENTRIES - 1
