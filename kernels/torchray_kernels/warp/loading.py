@@ -46,8 +46,10 @@ from torchray_kernels.warp.rays import (
     dot,
     inverse,
     load_fields,
+    load_ray,
     out_of_frame,
     put_fields,
+    put_ray,
     scale,
     shift,
     triple_of,
@@ -82,14 +84,6 @@ class Source:
     sorted: bool  # then `first` is a place in SOURCES
 
 
-@struct
-class Loaded:
-    origin: Triple
-    direction: Triple
-    cosine: Lanes
-    good: int  # the rays that are numbers
-
-
 @wp.func
 def first_output(call: Call, chunk: Chunk) -> int:
     return (chunk.env * call.frames + chunk.frame) * call.rays + chunk.start
@@ -115,22 +109,17 @@ def load_values(memory: Memory, scratch: Memory, chunk: Chunk, source: Source, a
 
 
 @wp.func
-def load_scattered(memory: Memory, scratch: Memory, chunk: Chunk, source: Source) -> Triple:
-    return Triple(
-        load_values(memory, scratch, chunk, source, 0),
-        load_values(memory, scratch, chunk, source, 1),
-        load_values(memory, scratch, chunk, source, 2),
-    )
-
-
-@wp.func
-def load_triple(memory: Memory, scratch: Memory, chunk: Chunk, source: Source) -> Triple:
+def read_triple(memory: Memory, scratch: Memory, chunk: Chunk, source: Source, target: int) -> None:
     at = chunk.env * memory.env_stride + (chunk.start + source.first) * memory.item_stride
     packed = memory.item_stride == 3 and memory.axis_stride == 1
-    if packed and not source.sorted and chunk.rays - source.first >= PACKET:
-        gap = source.gap
-        return Triple(load_axis(memory, at, gap, 0), load_axis(memory, at, gap, 1), load_axis(memory, at, gap, 2))
-    return load_scattered(memory, scratch, chunk, source)
+    if memory.item_stride == 0:
+        put_fields(scratch, target, triple_of(memory, at, memory.axis_stride))
+    elif packed and not source.sorted and chunk.rays - source.first >= PACKET:
+        for axis in range(3):
+            put_lanes(scratch, target + PACKET * axis, load_axis(memory, at, source.gap, axis))
+    else:
+        for other in range(3):
+            put_lanes(scratch, target + PACKET * other, load_values(memory, scratch, chunk, source, other))
 
 
 @wp.func
@@ -199,20 +188,15 @@ def given_at(chunk: Chunk, at: int) -> int:
 def read_given(call: Call, scratch: Memory, chunk: Chunk, at: int) -> None:
     source = tile_at(call, chunk, at)
     source.sorted = chunk.sorted
-    # A sensor has one origin or one direction, and the call would pass it through the stack.
-    origin = triple_of(call.origins, chunk.env * call.origins.env_stride, call.origins.axis_stride)
-    if call.origins.item_stride != 0:
-        origin = load_triple(call.origins, scratch, chunk, source)
-    direction = triple_of(call.directions, chunk.env * call.directions.env_stride, call.directions.axis_stride)
-    if call.directions.item_stride != 0:
-        direction = load_triple(call.directions, scratch, chunk, source)
+    given = given_at(chunk, at)
+    read_triple(call.origins, scratch, chunk, source, given + room.ORIGIN)
+    read_triple(call.directions, scratch, chunk, source, given + room.DIRECTION)
+    direction = load_fields(scratch, given + room.DIRECTION)
     good = at_most(absolute(dot(direction, direction) - 1.0), UNIT_ERROR)
     if good != EVERY_LANE:
-        direction = unit(direction, good)
-        good = less(size_of(direction), 2.0)
-    given = given_at(chunk, at)
-    put_fields(scratch, given + room.GIVEN_ORIGIN, origin)
-    put_fields(scratch, given + room.GIVEN_DIRECTION, direction)
+        scaled = unit(direction, good)
+        put_fields(scratch, given + room.DIRECTION, scaled)
+        good = less(size_of(scaled), 2.0)
     put_word(scratch, given + room.GIVEN_GOOD, good)
     put_word(scratch, given + room.GIVEN_FIRST, source.first)
     put_word(scratch, given + room.GIVEN_GAP, source.gap)
@@ -225,75 +209,105 @@ def source_at(scratch: Memory, chunk: Chunk, at: int) -> Source:
 
 
 @wp.func
-def load_rays(call: Call, scratch: Memory, chunk: Chunk, source: Source, at: int) -> Loaded:
-    """With a point frame it also keeps the rays as given, for their points."""
-    origin = load_fields(scratch, given_at(chunk, at) + room.GIVEN_ORIGIN)
-    direction = load_fields(scratch, given_at(chunk, at) + room.GIVEN_DIRECTION)
-    good = word(scratch, given_at(chunk, at) + room.GIVEN_GOOD)
-    ray = Rays(origin, direction)
-    cosine = lanes(1.0)
-    if present(call.lens):
-        ray.direction = bent(call, chunk.env, direction)
-        cosine = dot(ray.direction, triple_of(call.lens, place_of(call.lens, chunk.env, 0, 3), call.lens.axis_stride))
-    if present(call.point_frame):
-        given = Rays(zero_outside(at_most(size_of(origin), layout.MAX_LENGTH), origin), zero_outside(good, direction))
-        keep_ray(scratch, room.POINT_RAY + at, out_of_frame(given, scratch, room.POINT_FRAME))
-        if call.depth != 0:
-            put_lanes(scratch, room.POINT_SCALE + at, cosine * inverse(direction.x))
-    if present(call.key):
-        ray = jittered(call, scratch, chunk, source, ray)
-    if present(call.lens) or present(call.key):
-        good &= less(size_of(ray.direction), 2.0)
-    if present(call.frame_pos):
-        ray = out_of_frame(ray, scratch, room.FRAME)
-    good &= at_most(size_of(ray.origin), layout.MAX_LENGTH)
-    return Loaded(ray.origin, ray.direction, cosine, wp.where(chunk.good_frame, good, 0))
-
-
-@wp.func
-def among(mask: int, a: Lanes) -> Lanes:
-    return select(mask, a, least(select(mask, a, layout.MAX_LENGTH)))
-
-
-@wp.func
-def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
-    """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything."""
-    if not chunk.known:
-        read_given(call, scratch, chunk, at)
-    source = source_at(scratch, chunk, at)
-    out = first_output(call, chunk) + at
-    prefetch(call.distance, out, 1)
-    prefetch(call.hit, out >> 2, 1)
-    ray = load_rays(call, scratch, chunk, source, at)
-    origin = ray.origin
-    direction = ray.direction
-    if call.described != 0 or (present(call.point) and not present(call.point_frame)):
-        keep_ray(scratch, room.WORLD_RAY + at, Rays(zero_outside(ray.good, origin), zero_outside(ray.good, direction)))
+def keep_for_points(call: Call, scratch: Memory, given: int, at: int) -> None:
+    ray = load_ray(scratch, given)
+    origin = zero_outside(at_most(size_of(ray.origin), layout.MAX_LENGTH), ray.origin)
+    kept = Rays(origin, zero_outside(word(scratch, given + room.GIVEN_GOOD), ray.direction))
+    keep_ray(scratch, room.POINT_RAY + at, out_of_frame(kept, scratch, room.POINT_FRAME))
     if call.depth != 0:
-        put_lanes(scratch, room.COSINE + at, ray.cosine)
-    if ray.good != EVERY_LANE:
-        # Bad rays hide among the others, so that they do not widen the beam.
-        origin = Triple(among(ray.good, origin.x), among(ray.good, origin.y), among(ray.good, origin.z))
-        direction = Triple(among(ray.good, direction.x), among(ray.good, direction.y), among(ray.good, direction.z))
+        cosine = load_lanes(scratch, room.COSINE + at)
+        put_lanes(scratch, room.POINT_SCALE + at, cosine * inverse(ray.direction.x))
+
+
+@wp.func
+def load_rays(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
+    """Write the packet's origins and directions in the world. Returns the mask of those that are numbers."""
+    given = given_at(chunk, at)
+    good = int(word(scratch, given + room.GIVEN_GOOD))
+    now = int(given)
+    if present(call.lens):
+        direction = bent(call, chunk.env, load_fields(scratch, now + room.DIRECTION))
+        axis = triple_of(call.lens, place_of(call.lens, chunk.env, 0, 3), call.lens.axis_stride)
+        put_lanes(scratch, room.COSINE + at, dot(direction, axis))
+        put_ray(scratch, packet, Rays(load_fields(scratch, now + room.ORIGIN), direction))
+        now = packet
+    if present(call.point_frame):
+        keep_for_points(call, scratch, given, at)
+    if present(call.key):
+        put_ray(scratch, packet, jittered(call, scratch, chunk, source_at(scratch, chunk, at), load_ray(scratch, now)))
+        now = packet
+    if now == packet:
+        good &= less(size_of(load_fields(scratch, now + room.DIRECTION)), 2.0)
+    if present(call.frame_pos):
+        put_ray(scratch, packet, out_of_frame(load_ray(scratch, now), scratch, room.FRAME))
+    else:
+        put_ray(scratch, packet, load_ray(scratch, now))
+    good &= at_most(size_of(load_fields(scratch, packet + room.ORIGIN)), layout.MAX_LENGTH)
+    return wp.where(chunk.good_frame, good, 0)
+
+
+@wp.func
+def hide_bad_rays(scratch: Memory, packet: int, good: int) -> None:
+    """Among the others, so that they do not widen the beam."""
+    at = int(packet + room.ORIGIN)
+    while at < packet + room.STEP:
+        field = load_lanes(scratch, at)
+        put_lanes(scratch, at, select(good, field, least(select(good, field, layout.MAX_LENGTH))))
+        at += PACKET
+
+
+@wp.func
+def put_range(scratch: Memory, packet: int, at: int, mask: int, near: Lanes, far: Lanes) -> int:
+    left = mask & at_most(near, far)
+    put_lanes(scratch, packet + room.NEAR, select(left, near, layout.HUGE))
+    put_lanes(scratch, room.BEST_DISTANCE + at, select(left, far, 0.0))
+    return left
+
+
+@wp.func
+def narrow_range(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int, mask: int) -> int:
+    """Give each ray its own limits. Returns those of the mask that have any range left."""
+    source = source_at(scratch, chunk, at)
     near = lanes(call.min_distance)
     far = lanes(call.max_distance)
     if call.depth_limits != 0:
         # A ray that does not go forward has no depth, and so no range.
-        stretch = 1.0 / minimum(maximum(ray.cosine, layout.TINY), 1.0)
+        cosine = load_lanes(scratch, room.COSINE + at)
+        stretch = 1.0 / minimum(maximum(cosine, layout.TINY), 1.0)
         near = near * stretch
-        far = select(less(0.0, ray.cosine), minimum(far * stretch, layout.MAX_LENGTH), -1.0)
+        far = select(less(0.0, cosine), minimum(far * stretch, layout.MAX_LENGTH), -1.0)
     if present(call.near):
         near = maximum(near, load_values(call.near, scratch, chunk, source, 0))
     if present(call.far):
         far = minimum(far, load_values(call.far, scratch, chunk, source, 0))
-    if present(call.passed):
-        put_lanes(scratch, packet + room.PASSED, load_values(call.passed, scratch, chunk, source, 0))
-    mask = ray.good & at_most(near, far) & less(lane_numbers(), float(chunk.rays - at))
-    put_fields(scratch, packet + room.ORIGIN, origin)
-    put_fields(scratch, packet + room.DIRECTION, direction)
-    put_slopes(scratch, packet, origin, direction)
-    put_lanes(scratch, packet + room.NEAR, select(mask, near, layout.HUGE))
+    return put_range(scratch, packet, at, mask, near, far)
+
+
+@wp.func
+def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
+    """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything.
+
+    Each optional step works on the fields themselves: a vector that a branch may change is copied through the stack.
+    """
+    if not chunk.known:
+        read_given(call, scratch, chunk, at)
+    prefetch(call.distance, first_output(call, chunk) + at, 1)
+    prefetch(call.hit, first_output(call, chunk) + at >> 2, 1)
+    good = load_rays(call, scratch, chunk, at, packet)
+    if call.described != 0 or (present(call.point) and not present(call.point_frame)):
+        ray = load_ray(scratch, packet)
+        keep_ray(scratch, room.WORLD_RAY + at, Rays(zero_outside(good, ray.origin), zero_outside(good, ray.direction)))
+    if good != EVERY_LANE:
+        hide_bad_rays(scratch, packet, good)
+    put_slopes(
+        scratch, packet, load_fields(scratch, packet + room.ORIGIN), load_fields(scratch, packet + room.DIRECTION)
+    )
     put_lanes(scratch, packet + room.RAY, int_bits(lane_numbers() + float(at)))
-    put_lanes(scratch, room.BEST_DISTANCE + at, select(mask, far, 0.0))
     put_lanes(scratch, room.BEST_GEOM + at, lanes(room.NO_GEOM))
-    return mask
+    if present(call.passed):
+        passed = load_values(call.passed, scratch, chunk, source_at(scratch, chunk, at), 0)
+        put_lanes(scratch, packet + room.PASSED, passed)
+    mask = good & (1 << wp.min(chunk.rays - at, PACKET)) - 1
+    if call.depth_limits != 0 or present(call.near) or present(call.far):
+        return narrow_range(call, scratch, chunk, at, packet, mask)
+    return put_range(scratch, packet, at, mask, lanes(call.min_distance), lanes(call.max_distance))

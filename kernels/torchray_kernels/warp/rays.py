@@ -100,6 +100,17 @@ def put_fields(scratch: Memory, at: int, a: Triple) -> None:
 
 
 @wp.func
+def load_ray(scratch: Memory, packet: int) -> Rays:
+    return Rays(load_fields(scratch, packet + room.ORIGIN), load_fields(scratch, packet + room.DIRECTION))
+
+
+@wp.func
+def put_ray(scratch: Memory, packet: int, ray: Rays) -> None:
+    put_fields(scratch, packet + room.ORIGIN, ray.origin)
+    put_fields(scratch, packet + room.DIRECTION, ray.direction)
+
+
+@wp.func
 def near_after_hop(near: Lanes, passed: Lanes, geom: float) -> Lanes:
     gap = select(equal(passed, geom), maximum(near * layout.PADDING, layout.HOP_GAP), 0.0)
     return near + select(less(geom, passed), fma(near, layout.NEXT_FLOAT, layout.TINY), gap)

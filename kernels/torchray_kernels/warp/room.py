@@ -58,7 +58,7 @@ CELL_COUNTS = _reserve(CELLS * CELLS)
 SOURCES, PLACES = _reserve(ROW), _reserve(ROW)
 # Rays as they were given, in packets: origins, unit directions, and a line for the mask of good ones and their source.
 # A pattern that all environments share stays here from task to task.
-GIVEN_ORIGIN, GIVEN_DIRECTION, GIVEN_GOOD, GIVEN_FIRST, GIVEN_GAP = 0, 3 * PACKET, *range(6 * PACKET, 6 * PACKET + 3)
+GIVEN_GOOD, GIVEN_FIRST, GIVEN_GAP = range(STEP, STEP + 3)
 GIVEN_WORDS = 7 * PACKET
 GIVEN = _reserve(MAX_CHUNK // PACKET * GIVEN_WORDS)
 # The chunk's frames, each a rotation by columns and then a position.

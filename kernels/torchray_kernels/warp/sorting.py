@@ -21,10 +21,10 @@ from torchray_kernels.warp.lanes import (
     select,
     whole,
 )
-from torchray_kernels.warp.loading import Chunk, Source, load_triple, size_of
+from torchray_kernels.warp.loading import Chunk, Source, read_triple, size_of
 from torchray_kernels.warp.memory import Memory, put_lanes, put_word, word
 from torchray_kernels.warp.operators import add, div, mul, sub  # noqa: F401
-from torchray_kernels.warp.rays import Triple, scale
+from torchray_kernels.warp.rays import Triple, load_fields, scale
 
 # Fewer rays than this would still be far apart when sorted.
 MIN_RAYS = 512
@@ -49,7 +49,8 @@ def hilbert_curve() -> list[int]:
 
 @wp.func
 def on_octahedron(call: Call, scratch: Memory, chunk: Chunk, at: int) -> Triple:
-    direction = load_triple(call.directions, scratch, chunk, Source(at, RUN, False))
+    read_triple(call.directions, scratch, chunk, Source(at, RUN, False), room.PACKETS)
+    direction = load_fields(scratch, room.PACKETS)
     return scale(direction, 1.0 / size_of(direction))
 
 
