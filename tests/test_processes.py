@@ -64,7 +64,7 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
     )
     files = [f"tests/test_{name}.py" for name in names.split()]
     chosen = "(warp and not opcheck) or threads or unordered or crowded or (large_scenes and cpu-10)"
-    chosen += " or each_environments_own_heights"
+    chosen += " or each_environments_own_heights or (shared_pattern and 187)"
     assert " passed" in python("-m", "pytest", "-qx", "-p", "no:cacheprovider", option, "-k", chosen, *files).stdout
 
 

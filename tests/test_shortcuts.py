@@ -8,7 +8,9 @@ from tensordict import TensorDict
 
 from tests.helpers import floats
 from torchray import HeightField, Mesh, RayCast, Scene
+from torchray.kernels import load_kernel
 from torchray_kernels import layout
+from torchray_kernels.query import Hits, Poses, Rays
 
 OUTPUTS = "distance hit normal face_id"
 SIDE = 32
@@ -114,3 +116,30 @@ def test_a_grid_that_does_not_fit_its_tensor_is_not_walked(word, value):
     assert surfaces[root:].view(-1)[word] > 0
     surfaces[root:].view(-1)[word] = value
     assert assert_same_alone((geoms, surfaces, *rest), *rays_at(corners, rng)) > 0.1
+
+
+@pytest.mark.parametrize("rays", [187, 2304, 9001])
+@pytest.mark.parametrize("order", ["rows", "none"])
+@pytest.mark.parametrize("scaled", ["", "gain", "offset", "gain offset"])
+def test_a_shared_pattern_gives_what_each_environments_copy_of_it_does(rays, order, scaled):
+    rng, envs, frames = np.random.default_rng(rays), 20, 2
+    heights, half, _ = grid_of("rough", rng)
+    geometry = Scene.from_arrays([HeightField(heights, half_size=half)]).geometry()
+    row, column = np.divmod(np.arange(rays), 48)
+    directions = np.c_[column / 24 - 1, row / row.max() - 0.5, -np.ones(rays)]
+    directions = rng.normal(size=(rays, 3)) if order == "none" else directions
+    origins = 0.01 * rng.normal(size=(rays, 3))
+    directions[100], origins[150] = 0, np.inf
+    pos, quat = rng.normal([0, 0, 1], 0.2, (envs, frames, 3)), rng.normal([1, 0, 0, 0], 0.1, (envs, frames, 4))
+    pos[3, 1] = np.nan
+    scales = {"gain": floats(rng.random((1, rays))), "offset": floats(rng.random((envs, 1)))}
+    more = {name: scales[name] for name in scaled.split()} | {"frame_pos": floats(pos), "frame_quat": floats(quat)}
+    results = []
+    for copies in (1, envs):
+        pattern = (floats(part).repeat(copies, 1, 1) for part in (origins, directions))
+        hits = Hits(torch.zeros(envs, frames * rays), torch.zeros(envs, frames * rays, dtype=torch.bool))
+        load_kernel("warp", "cpu").trace(geometry, Rays(*pattern, 0.1, 3.0, columns=48, **more), Poses(), hits)
+        results.append(hits)
+    assert results[0].hit.float().mean() > 0.2
+    assert torch.equal(results[0].distance, results[1].distance)
+    assert torch.equal(results[0].hit, results[1].hit)

@@ -37,7 +37,7 @@ def axis_of(records: Memory, at: int) -> Axis:
 
 @wp.func
 def no_grid() -> Grid:
-    return Grid(-1, 0, Axis(), Axis(), 0.0, layout.HUGE)
+    return Grid(-1, 0, Axis(0.0, 0.0, 0.0), Axis(0.0, 0.0, 0.0), 0.0, layout.HUGE)
 
 
 @wp.func

@@ -9,6 +9,7 @@ from torchray_kernels.warp.geoms import walk_geoms
 from torchray_kernels.warp.lanes import PACKET
 from torchray_kernels.warp.loading import Chunk, load_packet
 from torchray_kernels.warp.memory import Memory, flag, part, present, put_word, take_ticket
+from torchray_kernels.warp.plain import load_plain_packets, write_plain_packets
 from torchray_kernels.warp.poses import place_frame, place_point_frame
 from torchray_kernels.warp.results import write_packet
 from torchray_kernels.warp.sorting import is_unordered, sort_rays
@@ -19,8 +20,8 @@ wp.set_module_options({"enable_backward": False, "fuse_fp": False})
 
 @wp.func
 def cast_bundle(call: Call, scratch: Memory, chunk: Chunk, start: int) -> None:
-    packets = int(0)
-    packet = int(0)
+    packet = int(load_plain_packets(call, scratch, chunk, start))
+    packets = int((1 << packet) - 1)
     while packet < PACKET and start + PACKET * packet < chunk.rays:
         mask = load_packet(call, scratch, chunk, start + PACKET * packet, room.PACKETS + packet * room.PACKET_WORDS)
         packets |= wp.min(mask, 1) << packet
@@ -45,7 +46,7 @@ def cast_chunk(call: Call, scratch: Memory, chunk: Chunk) -> None:
         cast_bundle(call, scratch, chunk, at)
         at += room.BUNDLE
     drain(call.surfaces, scratch, call.cull_backfaces)
-    at = int(0)
+    at = int(write_plain_packets(call, scratch, chunk))
     while at < chunk.rays:
         write_packet(call, scratch, chunk, at)
         at += PACKET

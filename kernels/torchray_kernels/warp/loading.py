@@ -284,6 +284,15 @@ def narrow_range(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int
 
 
 @wp.func
+def start_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int, ray: Rays) -> None:
+    prefetch(call.distance, first_output(call, chunk) + at, 1)
+    prefetch(call.hit, first_output(call, chunk) + at >> 2, 1)
+    put_slopes(scratch, packet, ray.origin, ray.direction)
+    put_lanes(scratch, packet + room.RAY, int_bits(lane_numbers() + float(at)))
+    put_lanes(scratch, room.BEST_GEOM + at, lanes(room.NO_GEOM))
+
+
+@wp.func
 def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
     """Fill a packet's fields and start its results. Returns the mask of the rays that can hit anything.
 
@@ -291,19 +300,13 @@ def load_packet(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int)
     """
     if not chunk.known:
         read_given(call, scratch, chunk, at)
-    prefetch(call.distance, first_output(call, chunk) + at, 1)
-    prefetch(call.hit, first_output(call, chunk) + at >> 2, 1)
     good = load_rays(call, scratch, chunk, at, packet)
     if call.described != 0 or (present(call.point) and not present(call.point_frame)):
         ray = load_ray(scratch, packet)
         keep_ray(scratch, room.WORLD_RAY + at, Rays(zero_outside(good, ray.origin), zero_outside(good, ray.direction)))
     if good != EVERY_LANE:
         hide_bad_rays(scratch, packet, good)
-    put_slopes(
-        scratch, packet, load_fields(scratch, packet + room.ORIGIN), load_fields(scratch, packet + room.DIRECTION)
-    )
-    put_lanes(scratch, packet + room.RAY, int_bits(lane_numbers() + float(at)))
-    put_lanes(scratch, room.BEST_GEOM + at, lanes(room.NO_GEOM))
+    start_packet(call, scratch, chunk, at, packet, load_ray(scratch, packet))
     if present(call.passed):
         passed = load_values(call.passed, scratch, chunk, source_at(scratch, chunk, at), 0)
         put_lanes(scratch, packet + room.PASSED, passed)
