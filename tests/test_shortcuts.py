@@ -120,7 +120,7 @@ def test_a_grid_that_does_not_fit_its_tensor_is_not_walked(word, value):
 
 @pytest.mark.parametrize("rays", [187, 2304, 9001])
 @pytest.mark.parametrize("order", ["rows", "none"])
-@pytest.mark.parametrize("scaled", ["", "gain", "offset", "gain offset"])
+@pytest.mark.parametrize("scaled", ["", "gain", "offset", "gain offset", "lens depth", "lens depth depth_limits"])
 def test_a_shared_pattern_gives_what_each_environments_copy_of_it_does(rays, order, scaled):
     rng, envs, frames = np.random.default_rng(rays), 20, 2
     heights, half, _ = grid_of("rough", rng)
@@ -133,6 +133,8 @@ def test_a_shared_pattern_gives_what_each_environments_copy_of_it_does(rays, ord
     pos, quat = rng.normal([0, 0, 1], 0.2, (envs, frames, 3)), rng.normal([1, 0, 0, 0], 0.1, (envs, frames, 4))
     pos[3, 1] = np.nan
     scales = {"gain": floats(rng.random((1, rays))), "offset": floats(rng.random((envs, 1)))}
+    scales |= {"lens": floats(rng.normal([1, 0, 0, 0, 0, -1], [0.1] * 3 + [0] * 3, (envs, 1, 6)))}
+    scales |= {"depth": True, "depth_limits": True}
     more = {name: scales[name] for name in scaled.split()} | {"frame_pos": floats(pos), "frame_quat": floats(quat)}
     results = []
     for copies in (1, envs):

@@ -145,9 +145,16 @@ def renormalised(a: Triple) -> Triple:
 
 
 @wp.func
-def bent(call: Call, env: int, a: Triple) -> Triple:
-    by = triple_of(call.lens, place_of(call.lens, env, 0, 0), call.lens.axis_stride)
-    return renormalised(Triple(a.x, fma(by.x, a.y, by.y * a.x), fma(by.x, a.z, by.z * a.x)))
+def put_bent(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -> int:
+    """The given rays through the lens, and their cosines. Returns the mask of those that keep a direction."""
+    ray = load_ray(scratch, given_at(chunk, at))
+    a = ray.direction
+    by = triple_of(call.lens, place_of(call.lens, chunk.env, 0, 0), call.lens.axis_stride)
+    axis = triple_of(call.lens, place_of(call.lens, chunk.env, 0, 3), call.lens.axis_stride)
+    bent = renormalised(Triple(a.x, fma(by.x, a.y, by.y * a.x), fma(by.x, a.z, by.z * a.x)))
+    put_lanes(scratch, room.COSINE + at, dot(bent, axis))
+    put_ray(scratch, packet, Rays(ray.origin, bent))
+    return less(size_of(bent), 2.0)
 
 
 @wp.func
@@ -226,17 +233,13 @@ def load_rays(call: Call, scratch: Memory, chunk: Chunk, at: int, packet: int) -
     good = int(word(scratch, given + room.GIVEN_GOOD))
     now = int(given)
     if present(call.lens):
-        direction = bent(call, chunk.env, load_fields(scratch, now + room.DIRECTION))
-        axis = triple_of(call.lens, place_of(call.lens, chunk.env, 0, 3), call.lens.axis_stride)
-        put_lanes(scratch, room.COSINE + at, dot(direction, axis))
-        put_ray(scratch, packet, Rays(load_fields(scratch, now + room.ORIGIN), direction))
+        good &= put_bent(call, scratch, chunk, at, packet)
         now = packet
     if present(call.point_frame):
         keep_for_points(call, scratch, given, at)
     if present(call.key):
         put_ray(scratch, packet, jittered(call, scratch, chunk, source_at(scratch, chunk, at), load_ray(scratch, now)))
         now = packet
-    if now == packet:
         good &= less(size_of(load_fields(scratch, now + room.DIRECTION)), 2.0)
     if present(call.frame_pos):
         put_ray(scratch, packet, out_of_frame(load_ray(scratch, now), scratch, room.FRAME))
