@@ -13,7 +13,7 @@ from torchray_kernels.triton.constants import layout
 from torchray_kernels.triton.counting import tally
 from torchray_kernels.triton.lanes import move_on, nodes_are_next, open_nodes, start_lanes
 from torchray_kernels.triton.packets import WARP, beam_of, packet_goes_on, start_packet, step_packet, touched
-from torchray_kernels.triton.placing import BOX_COUNT, BOX_WORDS, World, placed_record
+from torchray_kernels.triton.placing import BOX_COUNT, BOX_WORDS, World, placed_record, static_record
 from torchray_kernels.triton.primitives import box, primitive_span
 from torchray_kernels.triton.rays import Best, Ray, in_frame_of, near_for
 from torchray_kernels.triton.surfaces import Queue, enqueue
@@ -137,24 +137,23 @@ def search_geoms(
     slopes, near = slopes_of(ray[0], ray[1]), ray[2]
     beam = beam_of(ray[0], ray[1], best[0] >= 0, counts)
     queue = tl.zeros((WARP,), tl.int32), tl.zeros(near.shape, tl.int32), tl.zeros_like(first)
-    tree, table, keys_from = static_tree, geoms, 0
+    tree, keys_from = static_tree, 0
     if own:
         if (first < 0) & ~walk_goes_on(walk, mode):
             walk, first = start_search(
                 (tl.load(variants + layout.ROOT_LEAVES) != 0).to(tl.int32), near.shape[0], mode, False
             )
-        tree, table = tl.where(first < 0, static_tree, variants), tl.where(first < 0, geoms, variants)
-        keys_from = tl.where(first < 0, 0, layout.MAX_GEOMS)
+        tree, keys_from = tl.where(first < 0, static_tree, variants), tl.where(first < 0, 0, layout.MAX_GEOMS)
     if mode == "packet":
         while packet_goes_on(walk) & (queue[2] < WARP):
             walk, leaf, mask = step_packet(tree, walk, beam, slopes, near, best[0], counts)
-            row = leaf >> layout.TAG_BITS
-            record = table + row * layout.GEOM_WORDS
+            key = keys_from + (leaf >> layout.TAG_BITS)
+            record = static_record(world, key, own)
             if own:
                 if (leaf != layout.EMPTY) & (first >= 0):
                     leaf = tl.where(is_selected(geoms, record), leaf, layout.EMPTY)
             if leaf != layout.EMPTY:
-                kind, key = tl.load(record + layout.GEOM_KIND), keys_from + row
+                kind = tl.load(record + layout.GEOM_KIND)
                 best, queue = meet_geom(record, kind, key, ray, slopes[0], mask, best, queue, counts, cull, hops, named)
     else:
         order = order_key(ray[1])
@@ -164,8 +163,8 @@ def search_geoms(
             else:
                 rows = tl.where((walk[0] & layout.TAG_MASK) == layout.GEOM, walk[0] >> layout.TAG_BITS, -1)
                 row = tl.max(rows, 0)
-                records = table + tl.where(rows < 0, row, rows) * layout.GEOM_WORDS
-                kind = tl.load(table + row * layout.GEOM_WORDS + layout.GEOM_KIND)
+                records = static_record(world, keys_from + tl.where(rows < 0, row, rows), own)
+                kind = tl.load(static_record(world, keys_from + row, own) + layout.GEOM_KIND)
                 alike = (rows >= 0) & (tl.load(records + layout.GEOM_KIND) == kind)
                 served = tl.where(kind == layout.SURFACE, rows == row, alike)
                 met = served

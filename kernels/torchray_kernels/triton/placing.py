@@ -49,12 +49,17 @@ def placed_record(boxes: tl.tensor, count: tl.tensor, index: tl.tensor) -> tl.te
 
 
 @triton.jit
-def record_of(world: World, key: tl.tensor, own: tl.constexpr) -> tl.tensor:
-    """A key is a row of the geom table, MAX_GEOMS plus one of the variants, or minus one minus a placed geom."""
+def static_record(world: World, key: tl.tensor, own: tl.constexpr) -> tl.tensor:
     record = world[0] + key * layout.GEOM_WORDS
     if own:
         record = tl.where(key < layout.MAX_GEOMS, record, world[3] + (key - layout.MAX_GEOMS) * layout.GEOM_WORDS)
-    return tl.where(key < 0, placed_record(world[1], world[2], ~key), record)
+    return record
+
+
+@triton.jit
+def record_of(world: World, key: tl.tensor, own: tl.constexpr) -> tl.tensor:
+    """A key is a row of the geom table, MAX_GEOMS plus one of the variants, or minus one minus a placed geom."""
+    return tl.where(key < 0, placed_record(world[1], world[2], ~key), static_record(world, key, own))
 
 
 @triton.jit
