@@ -1,10 +1,6 @@
-"""What a period, a crop and the stages cost on parkour_depth, and how long a mesh takes to build.
-
-python -m benchmarks.pipeline --help
-"""
+"""What a period, a crop and the stages cost on parkour_depth: python -m benchmarks.pipeline --help"""
 
 import argparse
-import time
 
 import numpy as np
 import torch
@@ -13,7 +9,6 @@ import torchray
 from benchmarks import casters, options, workloads
 from torchray import nn
 from torchray.commands.bench import timing
-from torchray.commands.demo.robot import rounded_box
 
 PERIOD = 4
 
@@ -55,13 +50,6 @@ def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, flo
         }
 
 
-def build_time(detail: int = 500) -> tuple[int, float]:
-    vertices, faces = rounded_box((4.0, 3.0, 1.0), detail)
-    start = time.perf_counter()
-    torchray.Scene.from_arrays([torchray.Mesh(vertices, faces)]).geometry()
-    return len(faces), time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -73,7 +61,6 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     print(timing.machine(args.device), flush=True)
-    print("{:,} triangles build in {:.1f} s".format(*build_time()), flush=True)
     times = step_times(workloads.load("parkour_depth", args.envs, args.seed, args.g1), args.device, args.rounds)
     for name, seconds in times.items():
         print(f"{name:28} {1e3 * seconds:7.2f} ms a step")
