@@ -15,6 +15,7 @@ from typing import Any
 
 BAD_INPUT, INTERRUPTED = 2, 130
 MAX_ENVS = 4096
+MODEL_HELP = "MJCF, or any of the files below (default: a quadruped)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,11 +54,20 @@ def _output(suffix: str) -> Callable[[str], Path]:
     return parse
 
 
+def _declare_files(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("files: USD, URDF, SDF, glTF, DAE, OBJ, STL or PLY").add_argument
+    add("--scene", type=Path, metavar="FILE", help="what the model stands in; none of it moves")
+    add("--scale", type=_number, metavar="M", help="metres per unit of that file, or else of the model's")
+    add("--up", choices=("z", "y", "x"), help="its up axis; OBJ, STL and PLY need this and --scale")
+    add("--shapes", choices=("visual", "collision"), help="which of a URDF's, an SDF's or a USD's")
+    add("--folders", nargs="+", metavar="FOLDER", help="those that hold what package:// and model:// name")
+
+
 def _declare_demo(commands: Any) -> None:
     about = "step a robot over terrain with a depth camera and a small policy, and save what it sees"
     demo = commands.add_parser("demo", help=about, description=about)
     add = demo.add_argument
-    add("--model", dest="model_file", type=Path, metavar="FILE", help="MJCF or URDF (default: a quadruped)")
+    add("--model", type=Path, metavar="FILE", help=MODEL_HELP)
     add("--body", metavar="NAME", help="the body that carries the camera; needed with --model")
     add("--pos", type=_number, nargs=3, metavar=("X", "Y", "Z"), help="the camera's place in that body")
     add("--envs", type=_whole(most=MAX_ENVS), default=24, help="environments (default: %(default)s)")
@@ -65,6 +75,7 @@ def _declare_demo(commands: Any) -> None:
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where to cast (default: %(default)s)")
     add("--eager", action="store_true", help="leave out torch.compile, and the wait for it")
     add("--output", type=_output(".png"), default="torchray-demo.png", help="the PNG (default: %(default)s)")
+    _declare_files(demo)
     demo.set_defaults(command=_demo)
 
 
@@ -78,15 +89,17 @@ def _demo(options: argparse.Namespace) -> int:
 def _declare_view(commands: Any) -> None:
     about = "draw a sensor and its reading on your robot, check its mount, and print the Python that builds it"
     view = commands.add_parser("view", help=about, description=about, usage="%(prog)s [MODEL] --body NAME [options]")
-    view.add_argument("model", nargs="?", type=Path, metavar="MODEL", help="MJCF or URDF (default: a quadruped)")
+    view.add_argument("model", nargs="?", type=Path, metavar="MODEL", help=MODEL_HELP)
     view.add_argument("--sensor", choices=("camera", "lidar", "scan"), default="camera", help="(default: camera)")
     _declare_mount(view.add_argument_group("mount"))
     _declare_rays(view)
+    _declare_files(view)
     add = view.add_argument_group("scene").add_argument
     add("--groups", type=_whole(0, 5), nargs="+", metavar="N", help="the geom groups seen (default: 0 1 2)")
     add("--exclude-bodies", nargs="+", metavar="NAME", help="names or regular expressions")
     add("--exclude-subtrees", nargs="+", metavar="NAME", help="these bodies and their descendants")
     add("--exclude-geoms", nargs="+", metavar="NAME", help="names, regular expressions or ids")
+    add("--exclude-meshes", nargs="+", metavar="NAME", help="the geoms that show these meshes")
     add("--keyframe", metavar="NAME", help="pose the model in this keyframe, by name or number")
     add("--room", action=argparse.BooleanOptionalAction, help="add a floor, walls and props (default: if it has none)")
     add = view.add_argument_group("output").add_argument
@@ -140,7 +153,7 @@ def _declare_bench(commands: Any) -> None:
     about = "time a step from poses to actions, and its segments apart, for every combination of the axes"
     bench = commands.add_parser("bench", help=about, description=about)
     add = bench.add_argument
-    add("--model", type=Path, metavar="FILE", help="MJCF or URDF (default: a quadruped)")
+    add("--model", type=Path, metavar="FILE", help=MODEL_HELP)
     add("--body", metavar="NAME", help="the body that carries the sensor; needed with --model")
     add("--pos", type=_number, nargs=3, metavar=("X", "Y", "Z"), help="the sensor's place in that body")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="(default: %(default)s)")
@@ -151,7 +164,11 @@ def _declare_bench(commands: Any) -> None:
     add("--profile", type=Path, metavar="FOLDER", help="write a trace of each case, for torch-tb-profiler")
     axis = bench.add_argument_group("axes; each takes several values, and defaults to its first").add_argument
     for name, choices, meaning in (
-        ("--terrain", ("primitives", "mesh", "hfield", "own"), "added to the model; own adds none"),
+        (
+            "--terrain",
+            ("primitives", "mesh", "hfield", "own"),
+            "added to the model; own, the default with --scene, adds none",
+        ),
         ("--sensor", ("camera", "lidar", "scan"), None),
         ("--filter", ("none", "kernel", "multihop"), "how rays pass the robot's own geoms"),
         ("--mode", ("eager", "compiled", "graph"), "of the whole step"),
@@ -161,7 +178,8 @@ def _declare_bench(commands: Any) -> None:
     axis("--envs", type=_whole(most=MAX_ENVS), nargs="+", default=[256], metavar="N", help="(default: 256)")
     axis("--rays", type=_whole(most=2**20), nargs="+", metavar="N", help="about this many (default: 2304, 8192, 187)")
     axis("--period", type=_whole(most=1000), nargs="+", default=[1], metavar="N", help="steps a frame (default: 1)")
-    bench.set_defaults(command=_bench)
+    _declare_files(bench)
+    bench.set_defaults(command=_bench, terrain=None)
 
 
 def _bench(options: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from benchmarks import building, compare, peers
 from tests.helpers import close
 from torchray.commands.bench.step import Case, Step
 from torchray.commands.bench.world import World
+from torchray.commands.demo.files import Sources
 from torchray_cli import main
 
 CASE = Case("primitives", "camera", envs=4, rays=576, period=1, filter="none", mode="eager", path="zero-copy")
@@ -21,7 +22,7 @@ ROVER = """<mujoco><default><geom group="2" rgba="1 1 1 1"/></default><worldbody
 
 @pytest.fixture(scope="module")
 def world():
-    return World(None, None, "primitives", seed=0)
+    return World(Sources(), None, "primitives", seed=0)
 
 
 def observed(world, device, **axes):

@@ -15,13 +15,11 @@ from PIL import Image
 import torchray
 from tests import zoo
 from tests.helpers import about, close, floats, mj_rays, model_of
+from tests.scene_files import POLYGONS, saved
 from tests.zoo import ELL_FACES, ELL_VERTICES
-from torchray import TorchrayError, UnsupportedError
-from torchray.assets import files
+from torchray import TorchrayError, UnsupportedError, limits
 
 APPROXIMATE = ["raycast.native_geometry"]
-# The L-shaped prism with whole sides and caps. The caps start at a corner that does not see all of them.
-POLYGONS = [[2, 1, 0, 5, 4, 3], [8, 9, 10, 11, 6, 7], *([i, (i + 1) % 6, (i + 1) % 6 + 6, i + 6] for i in range(6))]
 OBJ = zoo.obj_text(ELL_VERTICES, ELL_FACES)
 HEIGHTS = np.array([[0, 10, 20, 250], [30, 200, 50, 60], [7, 80, 90, 100]])
 
@@ -34,11 +32,6 @@ def trimesh():
 def load(source, /, **options):
     layout = {"source": torch.eye(7)[None, 3], "bodies": ["base"], "quat_order": "wxyz"}
     return torchray.backends.create("static_map", **{"map": source, "scale": 1, "up": "z"} | layout | options)
-
-
-def saved(file, content):
-    file.write_bytes(content.encode() if isinstance(content, str) else content)
-    return file
 
 
 def distances(backend, origins, directions, **options):
@@ -191,12 +184,12 @@ def test_scale_up_axis_and_placement_of_a_surveyed_map(tmp_path):
 def test_the_first_candidate_in_a_supported_format_is_taken(tmp_path):
     obj, npy = saved(tmp_path / "b.obj", OBJ), tmp_path / "c.npy"
     np.save(npy, HEIGHTS)
-    candidates = [tmp_path / "a.usd", npy, obj, tmp_path / "d.stl"]
+    candidates = [tmp_path / "a.fbx", npy, obj, tmp_path / "d.stl"]
     assert load(candidates).file == obj
     assert load(candidates, cell_size=1).file == npy
-    with pytest.raises(UnsupportedError, match=r"a\.usd, .*c\.npy\. Meshes .*\.obj .*height maps need one"):
+    with pytest.raises(UnsupportedError, match=r"a\.fbx, .*c\.npy\. Meshes .*\.obj .*height maps need one"):
         load(candidates[:2])
-    with pytest.raises(TorchrayError, match=r"d\.stl: it does not exist"):
+    with pytest.raises(TorchrayError, match=r"d\.stl: no file has"):
         load(candidates[::-1])
 
 
@@ -254,7 +247,7 @@ def test_proxies_ride_on_their_bodies(tmp_path):
     ("options", "message"),
     [
         ({"scale": 0}, "scale must be above 0"),
-        ({"up": "x"}, "'z', 'y'"),
+        ({"scale": None}, "give scale"),
         ({"up": "y"}, "up must be 'z'"),
         ({"cell_size": None}, "give cell_size"),
         ({"cell_size": (1, -1)}, "cell_size must be above 0"),
@@ -275,14 +268,11 @@ def test_wrong_options_are_named(options, message):
 
 
 @pytest.mark.parametrize("missing", ["scale", "up"])
-def test_scale_and_up_have_no_default(missing):
-    options = {"map": "map.obj", "scale": 1, "up": "z", "source": None, "bodies": ["base"], "quat_order": "wxyz"}
-    del options[missing]
-    with pytest.raises(TorchrayError, match=f"missing .*'{missing}'"):
-        torchray.backends.create("static_map", **options)
+def test_scale_and_up_have_no_default(tmp_path, missing):
+    with pytest.raises(TorchrayError, match=f"give {missing}="):
+        load(saved(tmp_path / "map.obj", OBJ), **{missing: None})
 
 
-U_SHAPE = [(0, 0, 0), (3, 0, 0), (3, 3, 0), (2, 3, 0), (2, 1, 0), (1, 1, 0), (1, 3, 0), (0, 3, 0)]
 REFUSED = {
     "points.ply": (ply([]), "points but no faces"),
     "points.obj": (OBJ.partition("f")[0], "points but no faces"),
@@ -292,13 +282,11 @@ REFUSED = {
     "commas.obj": (OBJ.replace(".", ","), "'v 0,0 0,0 0,0' must hold three numbers"),
     "nan.obj": (OBJ.replace("2.0", "nan"), "must be finite"),
     "huge.obj": (OBJ.replace("2.0", "1e30"), "lengths are in metres"),
-    "u.obj": (zoo.obj_text(U_SHAPE, [range(8)]), "concave face of 8 corners; export it with its faces triangulated"),
     "second solid cut.stl": (ascii_stl() + ascii_stl()[:400], "cut short"),
-    "cut at a line.ply": (ply(ELL_FACES).rpartition(b"\n3 ")[0], "19 of its 20 face lines"),
-    "cut in a line.ply": (ply(POLYGONS).rpartition(b" ")[0], "last face has 3 of its 4 corners"),
+    "cut at a line.ply": (ply(ELL_FACES).rpartition(b"\n3 ")[0], "fewer than its 20 rows of face"),
+    "cut in a line.ply": (ply(POLYGONS).rpartition(b" ")[0], "fewer than its 8 rows of face"),
     "wide.obj": (OBJ.encode("utf-16"), "not UTF-8"),
-    "mixed.ply": (ply(POLYGONS, binary=True), "export it triangulated"),
-    "four corners on average.ply": (ply([range(4), range(3), range(5)], binary=True), "export it triangulated"),
+    "a row too many.ply": (ply(ELL_FACES) + b"3 0 1 2", "more numbers than its header"),
 }
 
 
@@ -313,13 +301,13 @@ def test_gltf_that_would_be_misread_or_fetched_is_refused(tmp_path, trimesh):
     for changes, message in (
         ({"extensionsRequired": ["KHR_draco_mesh_compression"]}, "uses KHR_draco_mesh_compression"),
         ({"extensionsUsed": ["EXT_mesh_gpu_instancing"]}, "uses EXT_mesh_gpu_instancing"),
-        ({"meshes": fans}, "uses triangle fans"),
-        ({"nodes": [{"mesh": 0, "skin": 0}]}, "uses a skin"),
-        ({"accessors": [{"count": 12}] * 2}, "uses sparse or empty accessors"),
+        ({"meshes": fans}, "kind 'triangle fans'"),
+        ({"nodes": [{"mesh": 0, "skin": 0}]}, "kind 'skinned mesh'"),
+        ({"accessors": [{"count": 12}] * 2}, "kind 'sparse or empty accessors"),
         ({"nodes": [{"children": [1]}, {"children": [2]}, {"mesh": 0, "children": [1]}]}, "its own ancestor"),
         ({"uri": (tmp_path / "my décor.bin").as_uri()}, "nothing is fetched"),
         ({"uri": f"../{tmp_path.name}/my décor.bin"}, "not in its folder"),
-        ({"uri": "lost.bin"}, "its buffer lost.bin does not exist"),
+        ({"uri": "lost.bin"}, "lost.bin: no file has"),
     ):
         with pytest.raises(TorchrayError, match=f"map.gltf: .*{message}"):
             load(saved(tmp_path / "map.gltf", json.dumps(gltf(tmp_path, **changes))))
@@ -397,10 +385,26 @@ def test_images_without_one_height_a_pixel_are_refused(tmp_path):
             load(tmp_path / f"{cause}.png", cell_size=1)
 
 
+def test_a_grey_whose_channels_were_rounded_apart_is_a_height(tmp_path):
+    Image.new("RGB", (4, 4), (100, 101, 100)).save(tmp_path / "h.png")
+    close(load(tmp_path / "h.png", cell_size=1).scene.surface[0].heights, 100)
+
+
+@pytest.mark.parametrize(("dtype", "missing"), [(np.float32, "-9999"), (np.float32, "-3.40282e+38"), (np.uint8, "255")])
+def test_a_tiffs_missing_heights_are_named(tmp_path, dtype, missing):
+    heights = HEIGHTS.astype(dtype)
+    Image.fromarray(heights).save(tmp_path / "h.tif", tiffinfo={42113: missing})
+    close(load(tmp_path / "h.tif", cell_size=1).scene.surface[0].heights, HEIGHTS[::-1])
+    heights[1, 1] = float(missing)
+    Image.fromarray(heights).save(tmp_path / "h.tif", tiffinfo={42113: missing})
+    with pytest.raises(TorchrayError, match=re.escape(f"GDAL_NODATA={missing}")):
+        load(tmp_path / "h.tif", cell_size=1)
+
+
 def test_without_trimesh_the_error_gives_its_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "trimesh", None)
     with pytest.raises(UnsupportedError, match="pip install trimesh"):
-        load(saved(tmp_path / "map.stl", binary_stl()))
+        load(saved(tmp_path / "map.stl", ascii_stl()))
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -418,23 +422,23 @@ def test_nothing_is_unpickled(tmp_path):
 @pytest.mark.parametrize(("name", "cell_size"), [("big.obj", None), ("big.npy", 1)])
 def test_a_file_past_the_limit_is_refused(tmp_path, name, cell_size):
     with (tmp_path / name).open("wb") as sparse:
-        sparse.truncate(files.LIMITS["bytes"] + 1)
+        sparse.truncate(limits.LIMITS["bytes of a file"] + 1)
     with pytest.raises(TorchrayError, match=f"{name}: it has 536,870,913 bytes, and the limit is"):
         load(tmp_path / name, cell_size=cell_size)
 
 
 def test_small_files_that_stand_for_too_much_are_refused_from_their_headers(tmp_path, trimesh):
-    repeated = gltf(tmp_path, [{"mesh": 0}] * 11)
-    repeated["accessors"][1]["count"] = 3_000_000
+    repeated = gltf(tmp_path, [{"mesh": 0}])
+    repeated["accessors"][1]["count"] = 63_000_000
     saved(tmp_path / "repeated.gltf", json.dumps(repeated))
-    saved(tmp_path / "scan.ply", ply(ELL_FACES).replace(b"vertex 12", b"vertex 30000001"))
-    Image.new("1", (5000, 4001)).save(tmp_path / "flat.png")
-    np.lib.format.open_memmap(tmp_path / "flat.npy", "w+", np.uint8, (5000, 4001))
+    saved(tmp_path / "scan.ply", ply(ELL_FACES).replace(b"vertex 12", b"vertex 60000001"))
+    Image.new("1", (5000, 8001)).save(tmp_path / "flat.png")
+    np.lib.format.open_memmap(tmp_path / "flat.npy", "w+", np.uint8, (5000, 8001))
     for name, count in {
-        "repeated.gltf": "11,000,000 triangles",
-        "scan.ply": "30,000,001 vertices",
-        "flat.png": "20,005,000 heights",
-        "flat.npy": "20,005,000 heights",
+        "repeated.gltf": "21,000,000 triangles",
+        "scan.ply": "60,000,001 vertices",
+        "flat.png": "40,005,000 heights",
+        "flat.npy": "40,005,000 heights",
     }.items():
         with pytest.raises(TorchrayError, match=f"{name}: it has {count}, and the limit is"):
             load(tmp_path / name, cell_size=1 if "flat" in name else None)
@@ -443,8 +447,8 @@ def test_small_files_that_stand_for_too_much_are_refused_from_their_headers(tmp_
 @pytest.mark.parametrize("name", ["a.obj", *MESHES])
 def test_every_mesh_format_keeps_to_the_limit_on_triangles(tmp_path, trimesh, name, monkeypatch):
     file = saved(tmp_path / name, sample(tmp_path, name, trimesh))
-    monkeypatch.setitem(files.LIMITS, "triangles", 20)
+    monkeypatch.setitem(limits.LIMITS, "triangles", 20)
     load(file)
-    monkeypatch.setitem(files.LIMITS, "triangles", 19)
+    monkeypatch.setitem(limits.LIMITS, "triangles", 19)
     with pytest.raises(TorchrayError, match="20 triangles, and the limit is 19"):
         load(file)

@@ -7,8 +7,10 @@ from torchray.errors import UnsupportedError
 
 # What pip calls each import name, where the two differ.
 _DISTRIBUTIONS = {
+    "collada": "pycollada",
     "mjbatch": "mjbatch-uni",
     "mujoco_warp": "mujoco-warp",
+    "pxr": "usd-core",
     "pydrake": "drake",
     "rsl_rl": "rsl-rl-lib",
     "unisim": "unisim-core",

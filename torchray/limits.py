@@ -11,7 +11,6 @@ LIMITS = {
     "bodies": 1_000_000,
     "meshes": 1_000_000,
     "height fields": 10_000,
-    # Twice what a map's file may hold, which leaves room for whatever stands on the map.
     "triangles": 20_000_000,
     "vertices": 60_000_000,
     "heights": 40_000_000,
@@ -25,6 +24,11 @@ LIMITS = {
     "stored values": 2**34,
     # Each is a pass over the data, and is unrolled by the compiler.
     "passes": 1024,
+    "bytes of a file": 2**29,
+    "nodes of a file": 10_000_000,
+    # A scene at every limit at once fits.
+    "bytes of a saved scene": 2**32,
+    "bytes of names": 2**27,
 }
 
 

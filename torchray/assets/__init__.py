@@ -1,1 +1,1 @@
-"""Readers of geometry files, one for each kind of format."""
+"""Readers of geometry files, one for each format. They give plain arrays, and know no scene."""

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchray.assets import mesh_files
-from torchray.assets.files import reading
+from torchray.assets.graph import UPRIGHT
 from torchray.assets.triangles import Triangles, transformed, triangulate
 from torchray.backends.parts import Shape
 from torchray.errors import TorchrayError
 from torchray.extras import optional
+from torchray.files import reading
 from torchray.scene import Mesh
 
 _PRIMITIVES: dict[str, Callable[[Any], Shape]] = {
@@ -84,5 +85,5 @@ def _read(file: Path, scale: Any) -> Triangles:
             mesh = optional("pydrake.geometry").ReadObjToTriangleSurfaceMesh(file, scale)
         faces = [[triangle.vertex(corner) for corner in range(3)] for triangle in mesh.triangles()]
         return np.array(mesh.vertices()), np.array(faces)
-    upright = mesh_files.Y_UP if file.suffix.lower() == ".gltf" else np.eye(3)
+    upright = UPRIGHT["y" if file.suffix.lower() == ".gltf" else "z"]
     return transformed(*mesh_files.read_triangles(file), np.diag(scale) @ upright)

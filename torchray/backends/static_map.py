@@ -1,32 +1,33 @@
 """A map from a file or an array, and declared shapes on moving bodies: a proxy for any simulator's geometry."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchray import checks, rotations
-from torchray.assets import height_files, mesh_files
-from torchray.assets.files import reading
+from torchray import checks
+from torchray.assets import formats, height_files, mesh_files
+from torchray.assets.graph import affine, turn
 from torchray.backends.tensors import TensorBackend, row_names
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.files import FilePath, reading
 from torchray.scene import HeightField, Mesh, Scene
+from torchray.scene.encoding import Encoding
+from torchray.scene.file_model import describe_file
 
-_UP = {"z": np.eye(3), "y": mesh_files.Y_UP}
 _ORIGIN, _UNTURNED = (0.0, 0.0, 0.0), (1.0, 0.0, 0.0, 0.0)
 _OPTIONAL = {"size": None, "pos": _ORIGIN, "quat": _UNTURNED, "name": "", "group": 0}
 
 
 class StaticMapBackend(TensorBackend):
-    """`map` is a file, a list of candidate files, or an array of heights. It becomes the geom "map", at `pos`, `quat`.
+    """`map` is a file, a list of candidate files, or an array of heights. It lies at `pos` and `quat`.
 
-    `scale` is metres per unit of the map, and `up` its axis "y" or "z". With `cell_size`, it is a height map.
+    `scale`, `up`, `shapes` and `folders` are `Scene.from_file`'s. With `cell_size`, it is a height map.
     A proxy is a dict with "body" and "shape", and as needed "size", "pos", "quat", "name" and "group".
     The other options are `TensorBackend`'s.
     """
@@ -35,19 +36,20 @@ class StaticMapBackend(TensorBackend):
         self,
         *,
         map: Any,
-        scale: float,
-        up: str,
         source: Tensor | Callable[[], Tensor],
         bodies: Sequence[str],
         quat_order: str,
+        scale: float | None = None,
+        up: str | None = None,
+        shapes: str | None = None,
+        folders: FilePath | Iterable[FilePath] = (),
         origins: Any = None,
         proxies: Sequence[Mapping[str, Any]] = (),
         cell_size: float | Sequence[float] | None = None,
         pos: Sequence[float] = _ORIGIN,
         quat: Sequence[float] = _UNTURNED,
     ) -> None:
-        scale, upright = checks.positive("scale", scale), _UP[checks.choice("up", up, _UP)]
-        place, turn = checks.array("pos", pos, (3,)), checks.unit_quaternions("quat", quat, (4,))
+        place, facing = checks.array("pos", pos, (3,)), checks.unit_quaternions("quat", quat, (4,))
         names = list(dict.fromkeys(["world", *filter(None, row_names(bodies))]))
         if isinstance(proxies, str) or not isinstance(proxies, Sequence):
             raise TorchrayError(f"proxies must be a list of dicts; got {proxies!r:.200}")
@@ -55,27 +57,29 @@ class StaticMapBackend(TensorBackend):
         geoms = [_proxy(f"proxies[{i}]", proxy, ids) for i, proxy in enumerate(proxies)]
         self.file = _chosen_file(map, heights=cell_size is not None)
         if cell_size is not None:
-            if up != "z":
+            if up not in (None, "z"):
                 raise TorchrayError(f"a height map's values lie along z, so up must be 'z'; got {up!r}")
-            ground = {"shape": _field(self.file or map, scale, cell_size), "pos": place, "quat": turn}
+            if scale is None:
+                raise TorchrayError("give scale, the metres in one stored unit of height")
+            field = _field(self.file or map, checks.positive("scale", scale), cell_size)
+            ground = Scene.from_arrays([field], pos=[place], quat=[facing], geom_names=["map"])
         elif self.file is None:
             raise TorchrayError("map is an array of heights, so give cell_size, the metres between two samples")
         else:
-            linear = rotations.matrix(torch.from_numpy(turn)).numpy() @ upright * scale
-            ground = {"shape": _mesh(self.file, linear, place)}
-        geoms.insert(0, {**_OPTIONAL, "name": "map", "body": 0, **ground})
-        columns = {key: [geom[key] for geom in geoms] for key in geoms[0]}
-        scene = Scene.from_arrays(
+            ground = _ground(self.file, affine(turn(facing), place), scale=scale, up=up, shapes=shapes, folders=folders)
+        columns = {key: [geom[key] for geom in geoms] for key in ("shape", "body", *_OPTIONAL)}
+        riders = Scene.from_arrays(
             columns["shape"],
             size=columns["size"],
-            pos=columns["pos"],
-            quat=columns["quat"],
+            pos=columns["pos"] or None,
+            quat=columns["quat"] or None,
             body=columns["body"],
             group=columns["group"],
             geom_names=columns["name"],
             body_names=names,
             proxy=True,
         )
+        scene = ground.with_scene(riders)
         super().__init__(scene=scene, source=source, bodies=bodies, quat_order=quat_order, origins=origins)
 
 
@@ -90,20 +94,23 @@ def _chosen_file(source: Any, *, heights: bool) -> Path | None:
         return None
     files = [checks.path(each) for each in candidates]
     for file in files:
-        if file.suffix.lower() in (height_files if heights else mesh_files).SUFFIXES:
+        if file.suffix.lower() in (height_files.SUFFIXES if heights else formats.READERS):
             return file
     raise UnsupportedError(
         f"no map is in a supported format {'with' if heights else 'without'} cell_size: "
-        f"{', '.join(str(file) for file in files)}. Meshes take no cell_size, and are {' '.join(mesh_files.SUFFIXES)}; "
+        f"{', '.join(str(file) for file in files)}. Meshes take no cell_size, and are {' '.join(formats.READERS)}; "
         f"height maps need one, and are {' '.join(height_files.SUFFIXES)}"
     )
 
 
-def _mesh(file: Path, linear: Array, offset: Array) -> Mesh:
-    vertices, faces = mesh_files.read_triangles(file)
+def _ground(file: Path, place: Array, **options: Any) -> Scene:
+    """Placed in float64, so that a surveyed map keeps its detail when pos brings it to the origin."""
+    geoms, bodies = formats.read(file, place=place, **options)
     with reading(file):
-        # Placed in float64, so that a surveyed map keeps its detail when pos brings it to the origin.
-        return Mesh(vertices @ linear.T + offset, faces)
+        if file.suffix.lower() in mesh_files.READERS:
+            return Scene.from_arrays([Mesh(*mesh_files.merged(geoms), name=file.stem)], geom_names=["map"])
+        named = [geom._replace(name=f"map/{geom.name.lstrip('/')}") for geom in geoms]
+        return Scene(Encoding(describe_file(named, bodies, static=True)), np.ones(len(geoms), bool))
 
 
 def _field(source: Any, scale: float, cell_size: Any) -> HeightField:

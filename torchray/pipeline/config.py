@@ -16,6 +16,7 @@ from torchray import checks, nn, patterns
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.nn.stage import plain_attributes
 from torchray.scene.scene import Scene, require_scene
+from torchray.scene.selection import by_mesh
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
 from torchray.sensors.orthographic import Orthographic
@@ -140,11 +141,12 @@ def _selection(scene: Scene) -> dict[str, Any]:
         return {"geoms": []}
     in_groups = np.isin(tables.group, tables.group[chosen])
     bodies = np.setdiff1d(tables.body[in_groups], tables.body[chosen]).tolist()
-    geoms = np.flatnonzero(in_groups & ~chosen & ~np.isin(tables.body, bodies)).tolist()
+    meshes, geoms = by_mesh(tables, in_groups & ~chosen & ~np.isin(tables.body, bodies), chosen)
     selection = {
         "groups": [] if in_groups.all() else np.unique(tables.group[chosen]).tolist(),
         "exclude_bodies": [tables.body_names[body] or body for body in bodies],
-        "exclude_geoms": [tables.geom_names[geom] or geom for geom in geoms],
+        "exclude_geoms": geoms,
+        "exclude_meshes": meshes,
     }
     return {name: values for name, values in selection.items() if values}
 

@@ -21,6 +21,14 @@ class Appearance(NamedTuple):
     labels: tuple[Rule, ...] = ()
     reflectivity: tuple[Rule, ...] = ()
 
+    @classmethod
+    def from_tables(cls, tables: Mapping[str, Array], names: Sequence[str]) -> "Appearance":
+        def rules(what: str) -> tuple[Rule, ...]:
+            geoms = np.flatnonzero(tables[what] != DEFAULTS[what]).tolist()
+            return tuple((names[geom] or geom, tables[what][geom].item()) for geom in geoms)
+
+        return cls(*map(rules, cls._fields))
+
     def extended(self, what: str, pairs: Iterable[Sequence[Any]], names: Sequence[str]) -> "Appearance":
         rules = dict(getattr(self, what))
         for wanted, value in pairs:

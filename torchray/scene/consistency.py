@@ -93,6 +93,7 @@ def _check_surfaces(scene: Description) -> None:
     meshes = set(scene.meshes)
     if len(meshes) < len(scene.meshes) or not all(isinstance(mesh, Mesh) for mesh in meshes):
         raise TorchrayError("meshes must list each Mesh once")
+    _check_words("the meshes' names", tuple(mesh.name for mesh in scene.meshes), len(meshes))
     if len(scene.surface) != len(scene.kind):
         raise TorchrayError(f"there are {len(scene.surface)} surfaces for {len(scene.kind)} geoms")
     for geom, (kind, surface) in enumerate(zip(scene.kind, scene.surface, strict=True)):

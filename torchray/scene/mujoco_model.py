@@ -87,8 +87,12 @@ def visible_geoms(model: Any) -> Array:
 
 
 def _names(model: Any, kind: str, count: int) -> tuple[str, ...]:
+    return tuple(_name(model, kind, index) for index in range(count))
+
+
+def _name(model: Any, kind: str, index: int) -> str:
     try:
-        return tuple(mujoco.mj_id2name(model, getattr(mujoco.mjtObj, f"mjOBJ_{kind}"), i) or "" for i in range(count))
+        return mujoco.mj_id2name(model, getattr(mujoco.mjtObj, f"mjOBJ_{kind}"), index) or ""
     except UnicodeDecodeError as error:
         raise TorchrayError(f"the {kind.lower()} name {error.object!r} is not UTF-8; save the model as UTF-8") from None
 
@@ -97,7 +101,8 @@ def surface_of(model: Any, kind: str, index: int) -> Any:
     """A `Mesh`, a `HeightField`, or None for other kinds."""
     if kind == "mesh":
         vertices = model.mesh_vert[model.mesh_vertadr[index] :][: model.mesh_vertnum[index]]
-        return Mesh(vertices, model.mesh_face[model.mesh_faceadr[index] :][: model.mesh_facenum[index]])
+        faces = model.mesh_face[model.mesh_faceadr[index] :][: model.mesh_facenum[index]]
+        return Mesh(vertices, faces, name=_name(model, "MESH", index))
     if kind == "hfield":
         half_x, half_y, elevation, base = model.hfield_size[index]
         return HeightField(model.hfield(index).data * elevation, half_size=(half_x, half_y), base=base)

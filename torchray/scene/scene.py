@@ -10,17 +10,21 @@ import torch
 from torch import Tensor
 
 from torchray import checks
+from torchray.assets import formats
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.files import FilePath, reading
 from torchray.rows import Rows
 from torchray.scene import storage
 from torchray.scene.appearance import Appearance
 from torchray.scene.arrays import describe_arrays
+from torchray.scene.combining import combined
 from torchray.scene.consistency import check_table
 from torchray.scene.description import KINDS, Description
 from torchray.scene.encoding import Encoding
-from torchray.scene.selection import Names, in_groups, in_order, is_mask, listed, matching, with_descendants
-from torchray.scene.surfaces import HeightField, Mesh, read_only
+from torchray.scene.file_model import describe_file
+from torchray.scene.selection import Names, in_groups, in_order, is_mask, listed, matching, showing, with_descendants
+from torchray.scene.surfaces import HeightField, Mesh, lengths, read_only
 from torchray.scene.values import KINDS_WITH
 from torchray.scene.variables import Variables
 from torchray_kernels.query import Geometry
@@ -30,7 +34,7 @@ _ROLES = {"geoms": "geoms", "heights": "fields", "vertices": "deformed"}
 
 
 class Scene:
-    """Geoms on bodies, immutable but for what `with_variables` declares. Make one with `from_mujoco` or `from_arrays`.
+    """Geoms on bodies, immutable but for what `with_variables` declares. Its `from_` methods make one.
 
     Geom ids index the per-geom properties, and body ids the body axis of poses. Selecting keeps both.
     """
@@ -61,6 +65,27 @@ class Scene:
         elif model_files.is_urdf(model):
             description = replace(description, note=mujoco_model.URDF_NOTE)
         return cls(Encoding(description), visible)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: FilePath,
+        *,
+        scale: float | None = None,
+        up: str | None = None,
+        shapes: str | None = None,
+        folders: FilePath | Iterable[FilePath] = (),
+        static: bool = False,
+    ) -> "Scene":
+        """From USD, URDF, SDF, glTF, DAE, OBJ, STL or PLY, in metres and with z up.
+
+        `scale` is metres per unit and `up` the file's axis, "z" or "y"; both are needed if the file does not say.
+        `shapes` is "visual" or "collision". `folders` hold what `package://` and `model://` name.
+        With `static` there are no bodies: all stays where the file has it.
+        """
+        geoms, bodies = formats.read(path, scale=scale, up=up, shapes=shapes, folders=folders)
+        with reading(path):
+            return cls(Encoding(describe_file(geoms, bodies, static=static)), np.ones(len(geoms), bool))
 
     @classmethod
     def from_arrays(
@@ -100,6 +125,33 @@ class Scene:
         """Write the scene, with its selection and variables, as an .npz file. A failure leaves an old file as it is."""
         storage.save(path, self.description, self.selection, self.variables, self.appearance)
 
+    def with_scene(
+        self, other: "Scene", *, pos: Any = (0, 0, 0), quat: Any = (1, 0, 0, 0), prefix: str = ""
+    ) -> "Scene":
+        """Both as one. This one keeps its ids; the other's follow, with `prefix` before their names.
+
+        The other's world lies at `pos` and `quat`. Each keeps its selection, labels and reflectivity.
+        """
+        scenes = self, require_scene(other)
+        if any(scene.description.native is not None for scene in scenes):
+            raise UnsupportedError("a native scene shows its simulator's model; add the geoms to that model instead")
+        if any(scene.variables is not None for scene in scenes):
+            raise UnsupportedError(
+                "a scene with variables, as a backend's is, cannot be combined; combine the plain scenes, and then "
+                "declare the variables or give the result to the 'tensors' backend"
+            )
+        if not isinstance(prefix, str):
+            raise TorchrayError(f"prefix must be a string; got {prefix!r:.200}")
+        place = lengths("pos", pos, (3,)), checks.unit_quaternions("quat", quat, (4,))
+        both = combined(self.description, other.description, prefix, *place)
+        # A pattern of one scene must not reach the other's geoms.
+        tables = {
+            what: np.concatenate([scene.appearance.table(what, scene.geom_names) for scene in scenes])
+            for what in Appearance._fields
+        }
+        appearance = Appearance.from_tables(tables, both.geom_names)
+        return Scene(Encoding(both), np.concatenate([self.selection, other.selection]), None, appearance)
+
     def select(
         self,
         *,
@@ -107,18 +159,20 @@ class Scene:
         geoms: Names | None = None,
         bodies: Names | None = None,
         subtrees: Names | None = None,
+        meshes: Names | None = None,
         exclude_geoms: Names = (),
         exclude_bodies: Names = (),
         exclude_subtrees: Names = (),
+        exclude_meshes: Names = (),
     ) -> "Scene":
-        """Narrow to the geoms that are in `groups`, are named by any of the next three, and are not excluded.
+        """Narrow to the geoms that are in `groups`, are named by any of the next four, and are not excluded.
 
-        Geoms and bodies are given by name, regular expression or id. A subtree is a body and its descendants.
+        All are given by name, regular expression or id. A subtree is a body and its descendants.
         To be left with no geom is an error, unless an empty list, a mask or the exclusions alone say so.
         """
         scene = self.description
 
-        def named(geoms: Names | None, bodies: Names | None, subtrees: Names | None) -> Array:
+        def named(geoms: Names | None, bodies: Names | None, subtrees: Names | None, meshes: Names | None) -> Array:
             geom, body, root = (
                 matching(kind, () if wanted is None else wanted, names)
                 for kind, wanted, names in (
@@ -128,18 +182,20 @@ class Scene:
                 )
             )
             mask: Array = geom | (body | with_descendants(root, scene.body_parent))[scene.body]
+            if meshes := listed(() if meshes is None else meshes):
+                mask |= showing(meshes, scene.meshes, scene.surface)
             return mask
 
-        given = {"groups": groups, "geoms": geoms, "bodies": bodies, "subtrees": subtrees}
+        given = {"groups": groups, "geoms": geoms, "bodies": bodies, "subtrees": subtrees, "meshes": meshes}
         asked = {name: listed(wanted) for name, wanted in given.items() if wanted is not None}
         names = [asked[name] for name in asked if name != "groups"]
-        by_name = named(asked.get("geoms"), asked.get("bodies"), asked.get("subtrees"))
+        by_name = named(asked.get("geoms"), asked.get("bodies"), asked.get("subtrees"), asked.get("meshes"))
         held = np.ones_like(self.selection)
         if groups is not None:
             held &= in_groups(asked["groups"], scene.group)
         if names:
             held &= by_name
-        kept = self.selection & ~named(exclude_geoms, exclude_bodies, exclude_subtrees)
+        kept = self.selection & ~named(exclude_geoms, exclude_bodies, exclude_subtrees, exclude_meshes)
         # A program that works out a mask or a list may well get an empty one.
         may_be_empty = not asked or asked.get("groups") == [] or (all(map(is_mask, names)) if names else not len(held))
         # Nor is it a mistake to exclude the robot from a file that has nothing else.
@@ -339,6 +395,11 @@ class Scene:
     @property
     def static(self) -> Tensor:
         return read_only(self.description.body_static[self.description.body])
+
+    @property
+    def rest_poses(self) -> Tensor:
+        """[bodies, 7]: each body's position and wxyz quaternion in the world, as its file has it."""
+        return read_only(np.c_[self.description.body_pos, self.description.body_quat])
 
     @property
     def selected(self) -> Tensor:

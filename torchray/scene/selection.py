@@ -9,6 +9,8 @@ from torch import Tensor
 from torchray import checks
 from torchray.checks import Array
 from torchray.errors import TorchrayError
+from torchray.scene.description import Description
+from torchray.scene.surfaces import Mesh
 
 Name = str | int | re.Pattern[str]
 Names = Name | Iterable[Name]
@@ -52,6 +54,24 @@ def in_order(kind: str, wanted: Names, names: Sequence[str]) -> list[int]:
                 raise checks.unknown_name(kind, pattern.pattern, names)
             ids += found
     return ids
+
+
+def showing(wanted: Names, meshes: Sequence[Mesh], surfaces: Sequence[object]) -> Array:
+    """The geoms that show these meshes. Several meshes may have one name, as the copies at different scales do."""
+    names = [mesh.name for mesh in meshes]
+    chosen = in_order("mesh", wanted, names)
+    named = {names[index] for index in chosen} - {""}
+    found = {meshes[index] for index in chosen} | {mesh for mesh in meshes if mesh.name in named}
+    return np.array([surface in found for surface in surfaces], bool)
+
+
+def by_mesh(scene: Description, geoms: Array, among: Array) -> tuple[list[str], list[str | int]]:
+    """These geoms by words that outlast their ids: their own names, or their meshes' if no other `among` shows one."""
+    shown = np.array([surface.name if isinstance(surface, Mesh) else "" for surface in scene.surface], object)
+    unnamed = np.array([not name for name in scene.geom_names], bool)
+    meshes = set(shown[geoms & unnamed]) - set(shown[among & ~geoms]) - {""}
+    rest = (geom for geom in np.flatnonzero(geoms).tolist() if shown[geom] not in meshes)
+    return sorted(meshes), [scene.geom_names[geom] or geom for geom in rest]
 
 
 def in_groups(wanted: Names, group: Array) -> Array:

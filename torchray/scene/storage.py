@@ -19,9 +19,7 @@ from torchray.scene.variables import Variables
 from torchray.settings import UPGRADES
 
 VERSION = 2
-# A scene at every limit at once fits.
-MAX_BYTES = 2**32
-MAX_HEADER_BYTES = 2**27
+_MAX_HEADER_BYTES = limits.LIMITS["bytes of names"]
 
 _TABLES = ("size", "pos", "quat", "body", "group", "body_parent", "body_static", "body_pos", "body_quat")
 _WORDS = ("kind", "geom_names", "body_names")
@@ -40,7 +38,7 @@ def save(
         raise UnsupportedError("a native scene belongs to its running simulator, and cannot be saved")
     index: dict[Any, int] = {surface: i for i, surface in enumerate([None, *scene.meshes, *scene.fields])}
     header: dict[str, Any] = {name: getattr(scene, name) for name in (*_WORDS, "proxy", "note", "sites", "cameras")}
-    header |= appearance.plain()
+    header |= appearance.plain() | {"mesh_names": [mesh.name for mesh in scene.meshes]}
     arrays = {name: getattr(scene, name) for name in _TABLES}
     arrays |= {"selected": selected, "surface": np.array([index[surface] for surface in scene.surface], np.int64)}
     if variables is not None:
@@ -57,7 +55,7 @@ def save(
     arrays |= joined("heights", [field._heights for field in scene.fields], np.float32)
     arrays["extents"] = np.array([field._extent for field in scene.fields], np.float64).reshape(-1, 3)
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    limits.check_bytes("the scene's list of names", arrays["header"].nbytes, MAX_HEADER_BYTES)
+    limits.check_bytes("the scene's list of names", arrays["header"].nbytes, _MAX_HEADER_BYTES)
     archives.write(checks.path(path), {"version": VERSION, **arrays}, durable=True)
 
 
@@ -65,7 +63,7 @@ def load(path: str | os.PathLike[str]) -> Parts:
     file = checks.path(path)
     try:
         if os.path.isfile(file):
-            limits.check_bytes("it", file.stat().st_size, MAX_BYTES)
+            limits.check_bytes("it", file.stat().st_size, limits.LIMITS["bytes of a saved scene"])
         return _parts(archives.read(file))
     except TorchrayError as error:
         hint = "; for a model use Scene.from_mujoco" if file.suffix.lower() in (".xml", ".urdf", ".mjcf") else ""
@@ -106,12 +104,14 @@ def _parts(arrays: dict[str, Array]) -> Parts:
     version = int(check_table("version", arrays["version"], (), np.integer))
     if checks.whole("version", version, least=1) > VERSION:
         raise UnsupportedError(f"it is in format {version}; upgrade torchray to load it")
-    limits.check_bytes("its list of names", arrays["header"].nbytes, MAX_HEADER_BYTES)
+    limits.check_bytes("its list of names", arrays["header"].nbytes, _MAX_HEADER_BYTES)
     header = json.loads(arrays["header"].tobytes())
     if version < VERSION:
         UPGRADES["scene"](header, arrays)
     meshes, fields = _surfaces(arrays)
     plain_meshes, count = len(meshes) - len(header["sheets"]), len(header["ropes"])
+    for mesh, name in zip(meshes, header.get("mesh_names", ()), strict=False):
+        mesh.name = name
     flexes: dict[int, Mesh | Rope] = dict(zip(header["sheets"], meshes[plain_meshes:], strict=True))
     parts = split(arrays, "rope_vertices", np.float32, count), split(arrays, "edges", np.int32, count)
     flexes |= {

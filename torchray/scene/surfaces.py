@@ -30,7 +30,10 @@ def lengths(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:
 class Mesh:
     """Triangles: `vertices` [n, 3] and `faces` [m, 3], anticlockwise when seen from the front."""
 
-    def __init__(self, vertices: Any, faces: Any) -> None:
+    name = ""
+
+    def __init__(self, vertices: Any, faces: Any, *, name: str = "") -> None:
+        self.name = name
         limits.check("the mesh", limits.elements(vertices) // 3, "vertices")
         limits.check("the mesh", limits.elements(faces) // 3, "triangles")
         self._vertices = lengths("vertices", vertices, ("n", 3)).astype(np.float32)

@@ -14,6 +14,7 @@ from torch import profiler
 from torchray.commands.bench import timing
 from torchray.commands.bench.step import Case, Run, Step
 from torchray.commands.bench.world import World
+from torchray.commands.demo.files import Sources
 from torchray.errors import UnsupportedError
 
 USUAL_RAYS = {"camera": 2304, "lidar": 8192, "scan": 187}
@@ -37,10 +38,11 @@ def run(options: Namespace) -> None:
     cases, worlds, results = _cases(options), dict[str, World](), list[dict[str, Any]]()
     report = {"version": timing.REPORT_VERSION, "machine": timing.machine(options.device), "seed": options.seed}
     report |= {"model": options.model and options.model.name, "body": options.body, "pos": options.pos}
+    report |= {"scene": options.scene.name} if options.scene else {}
     report |= {"rounds": options.rounds, "fused": FUSED, "cases": results}
     for number, case in enumerate(cases, 1):
         if case.terrain not in worlds:
-            worlds = {case.terrain: World(options.model, options.body, case.terrain, options.seed)}
+            worlds = {case.terrain: World(Sources.of(vars(options)), options.body, case.terrain, options.seed)}
         print(
             f"[{number}/{len(cases)}]", ", ".join(f"{axis} {value}" for axis, value in asdict(case).items()), flush=True
         )
@@ -63,7 +65,8 @@ def run(options: Namespace) -> None:
 
 
 def _cases(options: Namespace) -> list[Case]:
-    chosen = vars(options) | {"rays": options.rays or [None]}
+    terrains = options.terrain or ["own" if options.scene else "primitives"]
+    chosen = vars(options) | {"rays": options.rays or [None], "terrain": terrains}
     names = [field.name for field in fields(Case)]
     rows = (dict(zip(names, values, strict=True)) for values in product(*(chosen[name] for name in names)))
     return [replace(Case(**row), rays=row["rays"] or USUAL_RAYS[row["sensor"]]) for row in rows]

@@ -1,6 +1,5 @@
 """A robot in seeded poses on a terrain, served as a simulator on the host would serve it."""
 
-from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -10,6 +9,7 @@ from torchray.backends.host import HostBackend
 from torchray.checks import Array
 from torchray.commands.bench import terrains
 from torchray.commands.demo import robot
+from torchray.commands.demo.files import Sources
 from torchray.commands.demo.world import drawn_groups, robot_spec, uncastable
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
@@ -23,10 +23,10 @@ JOINT_SPREAD = 0.3
 class World:
     """`terrain` is one of TERRAINS, or "own" for the model as it is."""
 
-    def __init__(self, file: Path | None, body: str | None, terrain: str, seed: int) -> None:
-        spec = robot_spec(file)
+    def __init__(self, sources: Sources, body: str | None, terrain: str, seed: int) -> None:
+        spec = robot_spec(sources)
         scene = Scene.from_mujoco(spec)
-        if body is None and file is not None:
+        if body is None and sources.model is not None:
             names = ", ".join(repr(name) for name in scene.body_names if name)
             raise TorchrayError(f"--model needs --body, the sensor's; the bodies are {names:.2000}")
         self.body, self.seed, groups = scene.body_id(body or robot.TRUNK), seed, drawn_groups(scene)

@@ -4,6 +4,7 @@ import math
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,22 @@ from tensordict import TensorDictBase
 
 from torchray import nn
 from torchray.commands.demo import robot
+from torchray.commands.demo.files import Sources
 from torchray.commands.demo.picture import picture
-from torchray.commands.demo.world import DRAWN_GROUPS, Simulations, add_terrain, robot_spec, uncastable
+from torchray.commands.demo.world import (
+    DRAWN_GROUPS,
+    GEOM,
+    LANES,
+    Simulations,
+    add_geom,
+    add_terrain,
+    robot_spec,
+    uncastable,
+)
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.pipeline.pipeline import Pipeline
 from torchray.scene import Scene
-from torchray.scene.mujoco_model import compile_model
+from torchray.scene.mujoco_model import LAST_GROUP, compile_model
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.lens import Pinhole
 from torchray.sensors.mount import Mount
@@ -32,7 +43,6 @@ QUADRUPED_CAMERA = (0.05, 0.0, 0.3)
 
 def run(
     *,
-    model_file: Path | None,
     body: str | None,
     pos: list[float] | None,
     envs: int,
@@ -40,13 +50,18 @@ def run(
     device: str,
     eager: bool,
     output: Path,
+    **files: Any,
 ) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("torch finds no CUDA device; use --device cpu")
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
-    spec = robot_spec(model_file)
-    add_terrain(spec, rng)
+    sources = Sources.of(files)
+    spec, model_file = robot_spec(sources), sources.model
+    if sources.scene is None:
+        add_terrain(spec, rng)
+    else:  # the robot walks on this, which is not drawn
+        add_geom(spec.worldbody, type=GEOM.mjGEOM_PLANE, size=[0, 0, 1], group=LAST_GROUP)
     model = compile_model(spec)
     scene = Scene.from_mujoco(model)
     if body is None and model_file is not None:
@@ -77,7 +92,7 @@ def run(
         print("torch.compile needs a C++ compiler and finds none, so the step runs eagerly.")
         eager = True
     step = act if eager else torch.compile(act, fullgraph=True)
-    simulations = Simulations(model, body_id, envs, rng)
+    simulations = Simulations(model, body_id, envs, rng, 1 if sources.scene else len(LANES))
     print(f"{seen} in {envs} environments on {device}. The first run compiles, which can take a minute.", flush=True)
     check_mount(perception, simulations.state().to(device))
     with torch.inference_mode():

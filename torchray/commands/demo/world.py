@@ -1,7 +1,6 @@
 """A robot in a batch of MuJoCo simulations, on three lanes of terrain: stairs, a height field and a mesh."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -10,6 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from torchray.checks import Array
+from torchray.commands.demo.files import SCENE_PREFIX, Sources, add_scene
 from torchray.commands.demo.robot import quadruped, rounded_box
 from torchray.scene import Scene
 from torchray.scene.description import KINDS
@@ -46,25 +46,31 @@ def state_of(datas: Sequence[Any]) -> TensorDict:
     return TensorDict(body_pos=torch.from_numpy(pos), body_quat=torch.from_numpy(quat), batch_size=[len(datas)])
 
 
-def robot_spec(file: Path | None) -> Any:
-    """The user's model, or else the built-in robot. A URDF is a mobile robot."""
-    spec = quadruped() if file is None else load_spec(file)
+def robot_spec(sources: Sources) -> Any:
+    """The user's model, or else the built-in robot, in the user's scene. A URDF is a mobile robot."""
+    file = sources.model
+    if file is None or sources.is_for_mujoco:
+        spec = quadruped() if file is None else load_spec(file)
+    else:
+        add_scene(spec := mujoco.MjSpec(), sources.read(file))
     if is_urdf(file):
         set_free(spec)
+    if sources.scene is not None:
+        # On a last body, so that the model's ids stay.
+        add_scene(spec, sources.read(sources.scene), SCENE_PREFIX, spec.worldbody.add_body())
     return spec
 
 
 def set_free(spec: Any) -> None:
     """Keep a URDF's fixed links, and stand its base on the floor with a free joint."""
     spec.compiler.fusestatic = False
-    # Links that only mark a frame have no mass.
-    spec.compiler.boundmass, spec.compiler.boundinertia = 1e-3, 1e-6
     model = compile_model(spec)
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
     for base in spec.worldbody.bodies:
         if not base.joints:
             base.add_freejoint()
+        if base.joints[0].type == mujoco.mjtJoint.mjJNT_FREE:
             base.pos[2] -= min(lowest_point(model, data), 0)
 
 
@@ -97,8 +103,8 @@ class Simulations:
 
     CONTROL_PERIOD = 0.02
 
-    def __init__(self, model: Any, body: int, envs: int, rng: np.random.Generator) -> None:
-        self.model, self.body, self.rng = model, body, rng
+    def __init__(self, model: Any, body: int, envs: int, rng: np.random.Generator, lanes: int) -> None:
+        self.model, self.body, self.rng, self.lanes = model, body, rng, lanes
         self.datas = [mujoco.MjData(model) for _ in range(envs)]
         root = model.body_rootid[body]
         floats = model.body_jntnum[root] and model.jnt_type[model.body_jntadr[root]] == mujoco.mjtJoint.mjJNT_FREE
@@ -112,7 +118,7 @@ class Simulations:
         data = self.datas[env]
         mujoco.mj_resetData(self.model, data)
         if self.root_qpos is not None:
-            place = self.rng.uniform([-0.1, -0.5], [0.2, 0.5]) + np.array([0, LANE_WIDTH * (env % len(LANES))])
+            place = self.rng.uniform([-0.1, -0.5], [0.2, 0.5]) + np.array([0, LANE_WIDTH * (env % self.lanes)])
             data.qpos[self.root_qpos : self.root_qpos + 2] = place
         mujoco.mj_kinematics(self.model, data)
 

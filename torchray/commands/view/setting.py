@@ -9,12 +9,14 @@ import numpy as np
 from tensordict import TensorDict
 
 from torchray import checks
+from torchray.commands.demo.files import SCENE_PREFIX, Sources
 from torchray.commands.demo.world import GEOM, add_geom, drawn_groups, lowest_point, robot_spec, state_of, uncastable
 from torchray.commands.view.recipe import Call
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.scene.model_files import is_urdf
 from torchray.scene.mujoco_model import compile_model
+from torchray.scene.selection import by_mesh, matching
 
 ROOM = "torchray_room"
 IN_SIMULATION = "this file alone; in a simulation, use backend.scene and call sensor(backend.poses())"
@@ -34,8 +36,8 @@ class Setting(NamedTuple):
 
 
 def load(options: Namespace) -> Setting:
-    file: Path | None = options.model
-    spec = robot_spec(file)
+    sources = Sources.of(vars(options))
+    spec = robot_spec(sources)
     model = compile_model(spec)
     scene, data = Scene.from_mujoco(model), _posed(model, options.keyframe)
     if options.body is options.site is options.camera is None:
@@ -45,10 +47,15 @@ def load(options: Namespace) -> Setting:
     left_out = [scene.geom_names[geom] or geom for geom in uncastable(scene.select(groups=groups))]
     if left_out:
         notes.append(f"Left out {len(left_out)} SDF geoms or flexes, which torchray cannot cast.")
+    given = [*map(_name_or_id, options.exclude_geoms or ())]
+    # An id would name another geom once the user adds one, or loads the file another way.
+    numbered = matching("geom", [geom for geom in given if isinstance(geom, int)], scene.geom_names)
+    meshes, geoms = by_mesh(scene.description, numbered, scene.select(groups=groups).selection)
     excluded = {
         "exclude_bodies": options.exclude_bodies,
         "exclude_subtrees": options.exclude_subtrees,
-        "exclude_geoms": [*map(_name_or_id, options.exclude_geoms or ()), *left_out] or None,
+        "exclude_geoms": [*(geom for geom in given if isinstance(geom, str)), *geoms, *left_out] or None,
+        "exclude_meshes": [*(options.exclude_meshes or ()), *meshes] or None,
     }
     selection = Call("scene.select", groups=groups, **excluded)
     # Names are checked against the user's own model.
@@ -59,19 +66,33 @@ def load(options: Namespace) -> Setting:
         model = compile_model(spec)
         scene, data = Scene.from_mujoco(model), _posed(model, options.keyframe)
     context = scene.select(groups=groups, exclude_geoms=left_out)
-    return Setting(model, data, scene, context, state_of([data]), selection, _preamble(file), notes)
+    return Setting(model, data, scene, context, state_of([data]), selection, _preamble(sources), notes)
 
 
 def _name_or_id(geom: str) -> str | int:
     return int(geom) if geom.isdecimal() else geom
 
 
-def _preamble(file: Path | None) -> str:
+def _preamble(sources: Sources) -> str:
+    file, imports = sources.model, "import torchray"
     if file is None:
-        imports = "import torchray\nfrom torchray.commands.demo.robot import quadruped"
-        return f"{imports}\n\nscene = torchray.Scene.from_mujoco(quadruped())"
-    loader = Call("torchray.Scene.from_mujoco", str(file), floating_base=is_urdf(file) or None)
-    return f"import torchray\n\nscene = {loader!r}  # {IN_SIMULATION}"
+        imports += "\nfrom torchray.commands.demo.robot import quadruped"
+        lines = ["scene = torchray.Scene.from_mujoco(quadruped())"]
+    elif sources.is_for_mujoco:
+        loader = Call("torchray.Scene.from_mujoco", str(file), floating_base=is_urdf(file) or None)
+        lines = [f"scene = {loader!r}  # {IN_SIMULATION}"]
+    else:
+        lines = [f"scene = {_from_file(sources, file)}"]
+    if sources.scene is not None:
+        lines.append(f"scene = scene.with_scene({_from_file(sources, sources.scene)}, prefix={SCENE_PREFIX!r})")
+    return "\n".join([imports, "", *lines])
+
+
+def _from_file(sources: Sources, file: Path) -> str:
+    static = file is sources.scene or None
+    source = repr(Call("torchray.Scene.from_file", str(file), **sources.options(file), static=static))
+    left_out = sources.left_out.get(file)
+    return f"{source}.select(exclude_geoms={left_out!r})" if left_out else source
 
 
 def _posed(model: Any, keyframe: str | None) -> Any:
