@@ -47,7 +47,7 @@ def dae(nodes='<node name="ell"><instance_geometry url="#g"/></node>', library="
 
 def test_a_dae_files_nodes_units_and_instances(tmp_path, collada):
     library = '<node id="kit"><translate>0 0 1</translate><instance_geometry url="#g"/></node>'
-    nodes = f"""<node name="a"><translate>1 0 0</translate><rotate>0 0 1 30</rotate><instance_node url="#kit"/>
+    nodes = f"""<node name="a" id="all"><translate>1 0 0</translate><rotate>0 0 1 30</rotate><instance_node url="#kit"/>
       <node name="b"><scale>-1 0.5 2</scale><translate>2 0 0</translate><instance_geometry url="#g"/></node></node>
       <node><matrix>{words(at((0, 0, -3), (1, 2, 3)))}</matrix><instance_node url="#kit"/></node>"""
     scene, upright = Scene.from_file(saved(tmp_path / "été 1.DAE", dae(nodes, library))), Y_UP @ at(scale=0.5)

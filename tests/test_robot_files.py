@@ -150,6 +150,8 @@ def test_visual_or_collision_shapes_and_packages_elsewhere(folder, tmp_path):
         Scene.from_file(file)
     assert_shows(Scene.from_file(file, shapes="collision"), {"felt": (at(), "sphere", 1)})
     assert_shows(Scene.from_file(file, folders=tmp_path / "far/away"), {"seen": (at(), "ell")})
+    saved(file, robot(seen.replace("visual", "collision")))
+    assert_shows(Scene.from_mujoco(file, folders=[tmp_path / "far/away"]), {"seen": (at(), "ell")})
 
 
 @loaders

@@ -130,6 +130,7 @@ OTHERS = {
     "ascii.ply": ply(ELL_FACES),
     "BOM and CRLF.PLY": b"\xef\xbb\xbf" + ply(ELL_FACES).replace(b"\n", b"\r\n"),
     "CR and blank lines.ply": b"\r" + ply(ELL_FACES).replace(b"\n", b"\r \r"),
+    "undeclared colours.ply": ply(POLYGONS).replace(b".0\n", b".0 255\n").replace(b"1.0 255\ncomment", b"1.0\ncomment"),
     "polygons.ply": ply(POLYGONS),
     "binary.ply": ply(ELL_FACES, binary=True, comment="décor"),
 }
@@ -286,7 +287,7 @@ REFUSED = {
     "cut at a line.ply": (ply(ELL_FACES).rpartition(b"\n3 ")[0], "fewer than its 20 rows of face"),
     "cut in a line.ply": (ply(POLYGONS).rpartition(b" ")[0], "fewer than its 8 rows of face"),
     "wide.obj": (OBJ.encode("utf-16"), "not UTF-8"),
-    "a row too many.ply": (ply(ELL_FACES) + b"3 0 1 2", "more numbers than its header"),
+    "a row too many.ply": (ply(ELL_FACES) + b"3 0 1 2", "more rows than its header"),
 }
 
 

@@ -1,5 +1,7 @@
 """USD stages that usd-core writes, placed as its own caches place them."""
 
+import os
+
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -173,6 +175,13 @@ POINTS = "int[] protoIndices = [0, 0]\npoint3f[] positions = [(0, 0, 0), (1, 0, 
 def test_a_stage_that_cannot_be_used_says_why(tmp_path, text, message):
     with pytest.raises(TorchrayError, match=f"a.usda: .*{message}"):
         Scene.from_file(saved(tmp_path / "a.usda", text))
+
+
+def test_a_material_need_not_open_and_a_file_is_read_anew(tmp_path):
+    text = HEADER + 'def "looks" (references = @a.mtlx@) {}\ndef Cube "NAME" {}'
+    held = Usd.Stage.Open(str(saved(tmp_path / "a.usda", text)))
+    os.utime(saved(tmp_path / "a.usda", text.replace("NAME", "new")), (0, 0))
+    assert Scene.from_file(held.GetRootLayer().realPath).geom_names == ("/new",)
 
 
 def test_limits_count_every_instance_and_every_scale(tmp_path, monkeypatch):

@@ -2,14 +2,25 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from torchray import checks
 from torchray.errors import TorchrayError
+from torchray.files import FilePath
 
+Folders = FilePath | Iterable[FilePath]
 _PACKAGE = re.compile(r"(?:(package|model):/+|\$\(find )([^/)]+)\)?/*(.*)")
 _FUEL = re.compile(r"https?://.*?/models/([^/]+)(?:/(?:\d+|tip))?(?:/files)?/*(.*)")
+
+
+def checked_folders(folders: Folders) -> tuple[Path, ...]:
+    places = tuple(map(checks.path, [folders] if isinstance(folders, str | os.PathLike) else folders))
+    for folder in places:
+        if not os.path.isdir(folder):
+            raise TorchrayError(f"folders has {str(folder)!r:.300}, which is not a folder")
+    return places
 
 
 def locate(address: str, file: Path, folders: Sequence[Path]) -> Path:

@@ -28,7 +28,8 @@ def read(file: Path, options: Options) -> Document:
     }
     scenes = root.findall("*/visual_scene")
     nodes = {entry: Node(entry.get("name") or entry.get("id") or "") for entry in [*scenes, *root.iter("node")]}
-    by_id = {entry.get("id"): node for entry, node in nodes.items()}
+    # Exporters give a scene the id of its first node.
+    by_id, scene_by_id = ({entry.get("id"): nodes[entry] for entry in part} for part in (root.iter("node"), scenes))
     for entry, node in nodes.items():
         for part in entry:
             if part.tag in _TRANSFORMS:
@@ -49,7 +50,7 @@ def read(file: Path, options: Options) -> Document:
     # Some exporters write this one number with their locale's comma.
     metres = markup.numbers(None if unit is None else unit.get("meter", "").replace(",", "."), [1], "its unit")
     up = (root.findtext("asset/up_axis") or "Y_UP").strip()[0].lower()
-    return Document(nodes[scenes[0]] if shown is None else _target(shown, by_id), metres[0], up)
+    return Document(nodes[scenes[0]] if shown is None else _target(shown, scene_by_id), metres[0], up)
 
 
 def _has_shape(element: Element) -> bool:

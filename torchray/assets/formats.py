@@ -1,11 +1,11 @@
 """A file of any format as geoms and bodies, in metres and with z up."""
 
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from torchray import checks
 from torchray.assets import mesh_files, sdf, urdf, usd
+from torchray.assets.addresses import Folders, checked_folders
 from torchray.assets.graph import IDENTITY, UPRIGHT, Body, Document, Geom, Options, affine, flatten
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
@@ -26,13 +26,10 @@ def read(
     scale: float | None = None,
     up: str | None = None,
     shapes: str | None = None,
-    folders: FilePath | Iterable[FilePath] = (),
+    folders: Folders = (),
     place: Array = IDENTITY,
 ) -> tuple[list[Geom], list[Body]]:
-    places = tuple(map(checks.path, [folders] if isinstance(folders, str | os.PathLike) else folders))
-    for folder in places:
-        if not os.path.isdir(folder):
-            raise TorchrayError(f"folders has {str(folder)!r:.300}, which is not a folder")
+    places = checked_folders(folders)
     options = Options(None if shapes is None else checks.choice("shapes", shapes, ("visual", "collision")), places)
     scale = None if scale is None else checks.positive("scale", scale)
     up = None if up is None else checks.choice("up", up, _AXES)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.files import progress
 
-_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_ORDERS: dict[str, Any] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 _CUT = "it is damaged or cut short"
 
@@ -41,15 +41,16 @@ def read(file: Path, options: Options) -> Document:
         raise TorchrayError("it holds points but no faces, and rays need a surface; mesh the point cloud")
     limits.check("it", elements["vertex"][0], "vertices")
     limits.check("it", elements["face"][0], "triangles")
-    if form == "ascii":
-        # As doubles, the text is read like any binary file.
-        data = np.fromiter(map(float, data.split()), float).tobytes()
     tables, at = dict[str, _Columns](), 0
+    text = [line for line in data.splitlines() if line.strip()] if form == "ascii" else []
+    if len(text) > sum(count for count, _ in elements.values()):
+        raise TorchrayError("it has more rows than its header declares")
     for name, (count, properties) in elements.items():
         if count and not {"vertex", "face"} <= set(tables):
-            tables[name], at = _rows(data, at, name, count, properties)
-    if name in tables and form == "ascii" and at != len(data):
-        raise TorchrayError("it has more numbers than its header declares")
+            if form == "ascii":
+                tables[name], at = _text_rows(text[at : at + count], name, count, properties), at + count
+            else:
+                tables[name], at = _rows(data, at, name, count, properties)
     vertices = np.stack([tables["vertex"][axis][1] for axis in "xyz"], 1).astype(float)
     counts, corners = next(column for key, column in tables["face"].items() if key.startswith("vertex_ind"))
     if (corners != np.rint(corners)).any():
@@ -61,7 +62,7 @@ def _elements(lines: list[list[str]], form: str) -> dict[str, tuple[int, list[_P
     def dtype(word: str) -> np.dtype[np.generic]:
         return np.dtype("f8" if form == "ascii" else _TYPES.get(word, word)).newbyteorder(_ORDERS[form])
 
-    elements, properties = {}, list[_Property]()
+    elements, properties = dict[str, tuple[int, list[_Property]]](), list[_Property]()
     for word, *values in lines:
         if word == "element":
             if not values[1].isdecimal():
@@ -70,6 +71,19 @@ def _elements(lines: list[list[str]], form: str) -> dict[str, tuple[int, list[_P
         elif word == "property":
             properties.append(_Property(values[-1], dtype(values[-2]), dtype(values[1]) if len(values) > 3 else None))
     return elements
+
+
+def _text_rows(lines: list[bytes], name: str, count: int, properties: list[_Property]) -> _Columns:
+    """As doubles, text is read like a binary file. A line may have more values than its header declares."""
+    words = []
+    for line in progress(lines, f"rows of {name}"):
+        values, used = line.split(), 0
+        for each in properties:
+            used += 1 if each.length is None or used >= len(values) else 1 + int(values[used])
+        if used > len(values):
+            break
+        words.append(np.array(list(map(float, values[:used]))).tobytes())
+    return _rows(b"".join(words), 0, name, count, properties)[0]
 
 
 def _rows(data: bytes, start: int, name: str, count: int, properties: list[_Property]) -> tuple[_Columns, int]:

@@ -68,7 +68,7 @@ class _Scope:
         self.element, self.file, self.library = element, file, library
         self._inner: dict[Element, _Scope] = {}
         self._poses: dict[Element, Array | None] = {}
-        for part in progress(element, f"parts of {file.name}"):  # type: ignore[arg-type]
+        for part in progress(list(element), f"parts of {file.name}"):
             if part.tag == "model":
                 self._inner[part] = _Scope(part, file, library)
             elif part.tag == "include":

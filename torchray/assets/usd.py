@@ -1,5 +1,6 @@
 """USD stages, through usd-core, as they are at their first time code."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torchray.extras import optional
 from torchray.files import progress
 
 _AXIAL = ("Cylinder", "Cylinder_1", "Capsule", "Capsule_1")
+_MATERIAL = re.compile(r"(?i)\.(mtlx|mdl)@")
 _TOPOLOGY = ("points", "faceVertexCounts", "faceVertexIndices", "holeIndices")
 
 
@@ -26,8 +28,10 @@ def read(file: Path, options: Options) -> Document:
                 layer.Reload()
     except optional("pxr.Tf").ErrorException as error:
         raise TorchrayError(f"USD cannot open it: {error.args[0].commentary.strip():.300}") from None
-    for fault in stage.GetCompositionErrors():
-        raise TorchrayError(f"{' '.join(str(fault).split()):.600} (Nothing is fetched from a network.)")
+    for fault in map(str, stage.GetCompositionErrors()):
+        if not _MATERIAL.search(fault):
+            remote = " Nothing is fetched from a network." * ("://" in fault)
+            raise TorchrayError(f"{' '.join(fault.split()):.600}{remote}")
     reader = _Reader(stage, options.shapes == "collision")
     root = Node(children=reader.children(stage.GetPseudoRoot(), _Inherited()), joints=reader.joints)
     for node in root.children:

@@ -1,7 +1,7 @@
 """A map from a file or an array, and declared shapes on moving bodies: a proxy for any simulator's geometry."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torchray import checks
 from torchray.assets import formats, height_files, mesh_files
+from torchray.assets.addresses import Folders
 from torchray.assets.graph import affine, turn
 from torchray.backends.tensors import TensorBackend, row_names
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.files import FilePath, reading
+from torchray.files import reading
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.scene.encoding import Encoding
 from torchray.scene.file_model import describe_file
@@ -42,7 +43,7 @@ class StaticMapBackend(TensorBackend):
         scale: float | None = None,
         up: str | None = None,
         shapes: str | None = None,
-        folders: FilePath | Iterable[FilePath] = (),
+        folders: Folders = (),
         origins: Any = None,
         proxies: Sequence[Mapping[str, Any]] = (),
         cell_size: float | Sequence[float] | None = None,

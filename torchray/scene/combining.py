@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,10 +57,11 @@ def combined(first: Description, second: Description, prefix: str, pos: Array, q
         "body_pos": body_pos,
         "body_quat": body_quat,
     }
+    tables: dict[str, Any] = {name: np.concatenate([getattr(first, name), rows]) for name, rows in added.items()}
     cameras = {prefix + name: one._replace(attachment=attached(one.attachment)) for name, one in second.cameras.items()}
     return replace(
         first,
-        **{name: np.concatenate([getattr(first, name), rows]) for name, rows in added.items()},
+        **tables,
         kind=first.kind + second.kind,
         surface=first.surface + second.surface,
         geom_names=names("geom", first.geom_names, second.geom_names),

@@ -11,13 +11,14 @@ from xml.etree import ElementTree
 import mujoco
 
 from torchray import checks, limits
+from torchray.assets.addresses import Folders, checked_folders
 from torchray.errors import TorchrayError
 from torchray.scene.urdf_spec import urdf_spec
 
 _OTHER_FORMATS = (".mjz", ".zip", ".usd", ".usda", ".usdc", ".usdz")
 
 
-def load_spec(path: str | os.PathLike[str]) -> Any:
+def load_spec(path: str | os.PathLike[str], folders: Folders = ()) -> Any:
     file = checks.path(path)
     if not os.path.isfile(file):
         hint = "; for XML text pass mujoco.MjSpec.from_string(text)" if "<" in str(path) else ""
@@ -26,7 +27,7 @@ def load_spec(path: str | os.PathLike[str]) -> Any:
     if file.suffix.lower() == ".mjb":
         raise TorchrayError(f"{file} is a compiled model; pass mujoco.MjModel.from_binary_path(path)")
     if is_urdf(file):
-        return urdf_spec(file)
+        return urdf_spec(file, checked_folders(folders))
     # MuJoCo would allocate them as it reads.
     limits.check(str(file), _declared_heights(file), "heights")
     return _parse(file)

@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from torchray import limits
+from torchray.assets.addresses import Folders
 from torchray.checks import Array
 from torchray.errors import TorchrayError
 from torchray.scene.description import Attachment, Camera, Description
@@ -20,12 +21,12 @@ URDF_NOTE = (
 )
 
 
-def compile_model(source: Any, *, keep_links: bool = False) -> Any:
+def compile_model(source: Any, *, keep_links: bool = False, folders: Folders = ()) -> Any:
     if isinstance(source, mujoco.MjModel):
         return source
     if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
         raise TorchrayError(f"expected an MjModel, an MjSpec or a file's path; got {type(source).__name__}")
-    spec = source.copy() if isinstance(source, mujoco.MjSpec) else load_spec(source)
+    spec = source.copy() if isinstance(source, mujoco.MjSpec) else load_spec(source, folders)
     limits.check("the model", sum(field.nrow * field.ncol for field in spec.hfields), "heights")
     if keep_links:
         spec.compiler.fusestatic = False

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchray import checks
 from torchray.assets import formats
+from torchray.assets.addresses import Folders
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.files import FilePath, reading
@@ -52,14 +53,16 @@ class Scene:
         self.appearance = appearance or Appearance()
 
     @classmethod
-    def from_mujoco(cls, model: Any, *, floating_base: bool = False) -> "Scene":
+    def from_mujoco(cls, model: Any, *, floating_base: bool = False, folders: Folders = ()) -> "Scene":
         """From an `MjModel`, an `MjSpec`, or the path of an MJCF or URDF file. Ids are MuJoCo's.
 
         `floating_base` is for a robot's file with no free joint, as URDFs are: every link is kept, and moves.
+        `folders` hold a URDF's packages.
         """
         from torchray.scene import model_files, mujoco_model
 
-        description, visible = mujoco_model.describe_model(mujoco_model.compile_model(model, keep_links=floating_base))
+        compiled = mujoco_model.compile_model(model, keep_links=floating_base, folders=folders)
+        description, visible = mujoco_model.describe_model(compiled)
         if floating_base:
             description = replace(description, body_static=np.arange(len(description.body_names)) == 0)
         elif model_files.is_urdf(model):
@@ -74,7 +77,7 @@ class Scene:
         scale: float | None = None,
         up: str | None = None,
         shapes: str | None = None,
-        folders: FilePath | Iterable[FilePath] = (),
+        folders: Folders = (),
         static: bool = False,
     ) -> "Scene":
         """From USD, URDF, SDF, glTF, DAE, OBJ, STL or PLY, in metres and with z up.

@@ -23,9 +23,9 @@ _MOMENTS = ("ixx", "ixy", "ixz", "ixy", "iyy", "iyz", "ixz", "iyz", "izz")
 _SHELL_DENSITY = 5.0
 
 
-def urdf_spec(path: Path) -> Any:
+def urdf_spec(path: Path, folders: tuple[Path, ...]) -> Any:
     with reading(path) as file:
-        robot = Robot(file)
+        robot = Robot(file, folders)
         meshes = _cleaned(robot)
         try:
             spec = mujoco.MjSpec.from_string(ElementTree.tostring(robot.root, "unicode"))

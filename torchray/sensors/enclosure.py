@@ -30,7 +30,7 @@ def all_round() -> Tensor:
 def geom_label(scene: Scene, geom: int) -> str:
     """Most of a robot's geoms have no name, so this also says where to find it."""
     body, name, kind = int(scene.body[geom]), scene.geom_names[geom], scene.kind[geom]
-    if mesh := not name and getattr(scene.surface[geom], "name", ""):
+    if (mesh := getattr(scene.surface[geom], "name", "")) and not name:
         kind = f"mesh {mesh!r}"
     return f"geom {name or geom!r} ({kind}, on body {scene.body_names[body] or body!r})"
 

@@ -40,7 +40,12 @@ class Sources:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Sources":
         sources = cls(**{name: options[name] for name in ("model", "scene", *_OPTIONS)})
-        if sources.scene is None and sources.is_for_mujoco and any(options[name] for name in _OPTIONS):
+        if (
+            sources.scene is None
+            and sources.is_for_mujoco
+            and not is_urdf(sources.model)
+            and any(options[name] for name in _OPTIONS)
+        ):
             raise TorchrayError("--scale, --up, --shapes and --folders are for --scene, or a model that is not MJCF")
         return sources
 
@@ -61,16 +66,19 @@ class Sources:
     @property
     def is_for_mujoco(self) -> bool:
         if self.model is not None and self.model.suffix.lower() in formats.READERS:
-            return is_urdf(self.model) and not self.options(self.model)
+            return is_urdf(self.model) and set(self.options(self.model)) <= {"folders"}
         return True
 
 
 def add_scene(spec: Any, scene: Scene, prefix: str = "", world: Any = None) -> None:
     """Each tree of moving bodies is rigid and weightless, on a free joint."""
     tables, bodies, assets = scene.description, [world or spec.worldbody], dict[Any, str]()
-    pos, quat = (torch.from_numpy(part) for part in (tables.body_pos, tables.body_quat))
-    back = rotations.conjugate(quat[tables.body_parent])
-    pos, quat = rotations.rotate(back, pos - pos[tables.body_parent]).numpy(), rotations.multiply(back, quat).numpy()
+    places, turns = (torch.from_numpy(part) for part in (tables.body_pos, tables.body_quat))
+    back = rotations.conjugate(turns[tables.body_parent])
+    pos, quat = (
+        rotations.rotate(back, places - places[tables.body_parent]).numpy(),
+        rotations.multiply(back, turns).numpy(),
+    )
     for body, parent in list(enumerate(tables.body_parent))[1:]:
         bodies.append(bodies[parent].add_body(name=tables.body_names[body], pos=pos[body], quat=quat[body]))
         if not parent and not tables.body_static[body]:

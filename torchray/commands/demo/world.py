@@ -50,7 +50,7 @@ def robot_spec(sources: Sources) -> Any:
     """The user's model, or else the built-in robot, in the user's scene. A URDF is a mobile robot."""
     file = sources.model
     if file is None or sources.is_for_mujoco:
-        spec = quadruped() if file is None else load_spec(file)
+        spec = quadruped() if file is None else load_spec(file, sources.folders or ())
     else:
         add_scene(spec := mujoco.MjSpec(), sources.read(file))
     if is_urdf(file):

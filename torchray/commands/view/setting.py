@@ -79,7 +79,8 @@ def _preamble(sources: Sources) -> str:
         imports += "\nfrom torchray.commands.demo.robot import quadruped"
         lines = ["scene = torchray.Scene.from_mujoco(quadruped())"]
     elif sources.is_for_mujoco:
-        loader = Call("torchray.Scene.from_mujoco", str(file), floating_base=is_urdf(file) or None)
+        options = {"floating_base": True, "folders": sources.folders} if is_urdf(file) else {}
+        loader = Call("torchray.Scene.from_mujoco", str(file), **options)
         lines = [f"scene = {loader!r}  # {IN_SIMULATION}"]
     else:
         lines = [f"scene = {_from_file(sources, file)}"]
