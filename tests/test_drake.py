@@ -266,7 +266,7 @@ def test_wrong_arguments_are_named(tmp_path):
         torchray.backends.create("drake", plant=rig.plant, context=[])
     rig.finish()
     other.show("lost", drake.Mesh(tmp_path / "lost.obj"))
-    with pytest.raises(TorchrayError, match=r"lost\.obj: it does not exist"):
+    with pytest.raises(TorchrayError, match=r"lost\.obj: no file has"):
         other.finish()
     for options, message in (
         ({"plant": rig.diagram}, "plant must be a MultibodyPlant"),

@@ -229,13 +229,22 @@ YARD = """<sdf version="1.9"><world name="w"><model name="yard"><static>1</stati
 def yard(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved(tmp_path / "ell.obj", OBJ)
+    robot = '<body name="base" pos="0 0 1"><freejoint/><geom size="0.1" pos="-1 0 0"/>'
+    robot += '<geom size="0.2" pos="0.5 0 0" contype="0" conaffinity="0"/></body>'
+    saved(tmp_path / "r.xml", f'<mujoco><compiler discardvisual="true"/><worldbody>{robot}</worldbody></mujoco>')
     Image.fromarray(np.array([[100, 200], [150, 50]], np.uint8)).save("h.png")
     saved(tmp_path / "odd.sdf", YARD.replace("CONE", '<visual name="cone"><geometry><cone/></geometry></visual>'))
     return saved(tmp_path / "yard.sdf", YARD.replace("CONE", ""))
 
 
 @pytest.mark.parametrize(
-    "line", ["odd.sdf --body base", "--body trunk --pos 0.4 0 0 --scene odd.sdf", "ell.obj --body world --pos -1 0 0.5"]
+    "line",
+    [
+        "odd.sdf --body base",
+        "r.xml --body base --scene odd.sdf",
+        "--body trunk --pos 0.4 0 0 --scene odd.sdf",
+        "ell.obj --body world --pos -1 0 0.5",
+    ],
 )
 def test_view_sees_what_its_printed_python_does(yard, capsys, line):
     more = ["--scale", "1", "--up", "z"] * ("obj" in line)

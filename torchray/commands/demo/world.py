@@ -47,15 +47,21 @@ def state_of(datas: Sequence[Any]) -> TensorDict:
 
 
 def robot_spec(sources: Sources) -> Any:
-    """The user's model, or else the built-in robot, in the user's scene. A URDF is a mobile robot."""
+    """The user's model, or else the built-in robot, in the user's scene. A robot alone stands on the floor."""
     file = sources.model
     if file is None or sources.is_for_mujoco:
-        spec = quadruped() if file is None else load_spec(file, sources.folders or ())
+        spec, is_robot = quadruped() if file is None else load_spec(file, sources.folders or ()), is_urdf(file)
     else:
-        add_scene(spec := mujoco.MjSpec(), sources.read(file))
-    if is_urdf(file):
+        spec, scene = mujoco.MjSpec(), sources.read(file)
+        add_scene(spec, scene)
+        is_robot = not scene.static.any()
+    if is_robot:
         set_free(spec)
     if sources.scene is not None:
+        if spec.compiler.discardvisual:  # it is for the model alone, and would take all of the scene
+            for geom in [geom for geom in spec.geoms if not geom.contype and not geom.conaffinity]:
+                spec.delete(geom)
+            spec.compiler.discardvisual = False
         # On a last body, so that the model's ids stay.
         add_scene(spec, sources.read(sources.scene), SCENE_PREFIX, spec.worldbody.add_body())
     return spec
