@@ -184,6 +184,15 @@ def test_a_material_need_not_open_and_a_file_is_read_anew(tmp_path):
     assert Scene.from_file(held.GetRootLayer().realPath).geom_names == ("/new",)
 
 
+def test_references_that_double_are_counted_before_they_are_composed(tmp_path):
+    for level in range(40):
+        inner = "".join(f'def "{name}" (references = @{level + 1}.usda@</a>) {{}}\n' for name in "bc" * (level < 39))
+        saved(tmp_path / f"{level}.usda", f'{HEADER}def Cube "a" {{\n{inner}}}')
+    assert len(Scene.from_file(tmp_path / "37.usda").kind) == 7
+    with pytest.raises(UnsupportedError, match="nodes of a file, and the limit is 10,000,000"):
+        Scene.from_file(tmp_path / "0.usda")
+
+
 def test_limits_count_every_instance_and_every_scale(tmp_path, monkeypatch):
     stage = new_stage(tmp_path / "a.usda")
     for path in ("/a", "/a/b", "/a/b/c"):

@@ -1,6 +1,7 @@
 """USD stages, through usd-core, as they are at their first time code."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _TOPOLOGY = ("points", "faceVertexCounts", "faceVertexIndices", "holeIndices")
 def read(file: Path, options: Options) -> Document:
     usd, geom = optional("pxr.Usd"), optional("pxr.UsdGeom")
     try:
+        counted: dict[Any, int] = {}  # it keeps the layers open for the stage
+        _count_prims(optional("pxr.Sdf").Layer.FindOrOpen(str(file)), "/", counted)
         stage = usd.Stage.Open(str(file))
         # USD keeps a layer while anything refers to it, as a traceback may. Unsaved edits are the user's to keep.
         for layer in stage.GetUsedLayers():
@@ -40,6 +43,28 @@ def read(file: Path, options: Options) -> Document:
     scale = geom.GetStageMetersPerUnit(stage) if stage.HasAuthoredMetadata("metersPerUnit") else None
     up = geom.GetStageUpAxis(stage).lower() if stage.HasAuthoredMetadata("upAxis") else None
     return Document(root, scale, up, "/")
+
+
+def _count_prims(layer: Any, path: str, counted: dict[Any, int]) -> int:
+    """Of a prim, with what it refers to. A few references can stand for more prims than USD could ever compose."""
+    spec, sdf = layer and layer.GetPrimAtPath(path), optional("pxr.Sdf")
+    if not spec or (path != "/" and not spec.active):
+        return 0
+    if (key := (layer, path)) not in counted:
+        counted[key] = 0  # USD reports a cycle itself
+        arcs, parts = [], [(layer, str(child.path)) for child in spec.nameChildren]
+        if path == "/":
+            arcs = [(asset, "/") for asset in layer.subLayerPaths]
+        elif spec.hasReferences or spec.hasPayloads:
+            listed = *spec.referenceList.GetAddedOrExplicitItems(), *spec.payloadList.GetAddedOrExplicitItems()
+            arcs = [(arc.assetPath, str(arc.primPath)) for arc in listed]
+        for asset, target in arcs:
+            with suppress(optional("pxr.Tf").ErrorException):  # and a layer that it cannot open
+                if other := sdf.Layer.FindOrOpenRelativeToLayer(layer, asset) if asset else layer:
+                    parts.append((other, target or "/" + other.defaultPrim.lstrip("/")))
+        counted[key] = 1 + sum(_count_prims(*part, counted) for part in parts)
+        limits.check("with every reference it", counted[key], "nodes of a file")
+    return counted[key]
 
 
 class _Inherited(NamedTuple):
