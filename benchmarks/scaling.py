@@ -92,22 +92,22 @@ def more_ground(make, args: argparse.Namespace) -> dict[str, float]:
     return {name: ratio(*runs, args.rounds) for name, runs in steps.items()}
 
 
-def working_megabytes(args: argparse.Namespace) -> dict[str, float]:
-    """The peak of a step of 4,096 environments, over a process that has the trees and has cast for one."""
-    w = workloads.load("parkour_depth", 4096, args.seed, args.g1)
+def working_megabytes(args: argparse.Namespace, envs: int = 4096) -> dict[str, float]:
+    """The peak of a step, over a process that has the trees and has cast for one."""
+    w = workloads.load("parkour_depth", envs, args.seed, args.g1)
     camera, state = casters.sensor_of(w), casters.state_of(w).select("body_pos", "body_quat")
     camera(state[:1].clone())
     found = {"trees": sum(tensor.nbytes for tensor in camera.world.geometry) / 1e6}
-    makers = {"camera": lambda: camera, "pipeline": lambda: torchray.Pipeline(camera, *parkour_stages(), num_envs=4096)}
+    makers = {"camera": lambda: camera, "pipeline": lambda: torchray.Pipeline(camera, *parkour_stages(), num_envs=envs)}
     for name, make in makers.items():
         ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse memory that counts as resident already
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before, module = resident(), make()
         outputs = module(state.copy()).select(*module.out_keys)
-        rings = [stage for stage in module.modules() if isinstance(stage, torchray.nn.History)]
-        kept = sum(tensor.nbytes for tensor in outputs.values()) + sum(r.values.nbytes + r.masks.nbytes for r in rings)
+        held = [getattr(part, name) for part in module.modules() for name in getattr(part, "held", ())]
+        kept = sum(tensor.nbytes for tensor in (*outputs.values(), *held))
         found[name] = (resident("VmHWM") - before - kept) / 1e6
-        del outputs, module, rings
+        del outputs, module, held
     return found
 
 

@@ -3,11 +3,12 @@
 import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import building, compare, peers
+from benchmarks import building, compare, peers, scaling
 from tests.helpers import close
 from torchray.commands.bench.step import Case, Step
 from torchray.commands.bench.world import World
@@ -120,3 +121,9 @@ def test_building_is_timed_beside_embree_where_that_is_at_hand(tmp_path):
     result = json.loads((tmp_path / "a.json").read_bytes())["meshes"]["map"]
     assert result["triangles"] == 500_000
     assert list(result["seconds"]) == ["torchray", "Embree"][: 1 + ("EMBREE_PEER" in os.environ)]
+
+
+def test_the_memory_benchmark_runs():
+    found = scaling.working_megabytes(SimpleNamespace(seed=0, g1=None), envs=8)
+    assert list(found) == ["trees", "camera", "pipeline"]
+    assert found["trees"] > 1
