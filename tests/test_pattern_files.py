@@ -56,7 +56,7 @@ def test_npy_tables_and_frames(tmp_path):
         ("", {}, "no line names an azimuth"),
         ("a,b\n1,2\n", {}, "the first is 'a,b'.*add a header"),
         ("azimuth_mrad,elevation_mrad\n1,1", {}, "neither degrees nor radians"),
-        ("0,0.1\n20,0.2", {}, "pass unit="),
+        ("0,0.1\n120,0.2", {}, "pass unit="),
         ("azimuth,elevation\n", {}, "no rows"),
         ("0,0\n90,0", {"unit": "rad"}, "over two turns in radians"),
         ("azimuth_deg,elevation_deg\n#DIV/0!,1\n2,3", {}, "line 2 has '#DIV/0!'"),
@@ -94,7 +94,7 @@ def test_malformed_npy_files(tmp_path):
 @pytest.mark.parametrize(
     "metadata",
     [
-        INTRINSICS | {"lidar_mode": "512x20"},
+        INTRINSICS | {"lidar_mode": "512x20", "data_format": {"pixel_shift_by_row": [12, 4, 0]}},
         {
             "beam_intrinsics": INTRINSICS,
             "lidar_data_format": {"columns_per_frame": 512, "pixel_shift_by_row": [6, -2, -6]},
@@ -128,7 +128,7 @@ def test_ouster_beams_follow_the_makers_formula(tmp_path, metadata):
             json.dumps(INTRINSICS | {"lidar_mode": "512x10", "beam_altitude_angles": ["a", "b", "c"]}),
             "numbers.*such as a",
         ),
-        (json.dumps(INTRINSICS | {"columns_per_frame": 10**12}), "columns .* 16384"),
+        (json.dumps(INTRINSICS | {"columns_per_frame": 10**12}), "columns_per_frame .* 16384"),
     ],
 )
 def test_malformed_metadata(tmp_path, text, message):

@@ -12,6 +12,8 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError
 
 Arguments = ParamSpec("Arguments")
+# Of a calibration. The largest units have 256.
+MAX_RINGS = 1024
 
 
 class Beams:
@@ -118,6 +120,23 @@ def spinning(*, elevations_deg: Any, columns: int, horizontal_deg: float = 360.0
     limits.check("the pattern", columns * max(len(elevations), 1), "rays")
     edge = span / 2 if columns > 1 else 0
     return Beams(np.radians(np.linspace(edge, -edge, columns, endpoint=span < 360)), np.radians(elevations)[:, None])
+
+
+def full_turn(elevation: Array, clockwise: Array, columns: int, *, left: Any = 0.0, up: Any = 0.0) -> Beams:
+    """Lasers that fire together, each `clockwise` of the rotor, as an image like that of `spinning`, top ring first.
+
+    Each ring is shifted by whole columns into line. A beam starts `left` and `up` of the centre, square to itself.
+    """
+    limits.check("the pattern", columns * len(elevation), "rays")
+    lasers = np.stack(np.broadcast_arrays(elevation, clockwise, left, up))
+    elevation, clockwise, left, up = lasers[:, np.argsort(-elevation, kind="stable"), None]
+    step = 2 * np.pi / columns
+    shift = np.rint(clockwise / step).astype(int)
+    azimuth = np.pi - step * (np.arange(columns) - shift) - clockwise
+    back, cos, sin = up * np.sin(elevation), np.cos(azimuth), np.sin(azimuth)
+    starts = np.broadcast_arrays(-left * sin - back * cos, left * cos - back * sin, up * np.cos(elevation))
+    origins = np.stack(starts, -1) if left.any() or up.any() else None
+    return Beams(azimuth, elevation, origins=origins, firing=(np.arange(columns) - shift) % columns)
 
 
 def in_frames(azimuth: Array, elevation: Array, points_per_frame: int) -> Beams:

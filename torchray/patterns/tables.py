@@ -1,7 +1,5 @@
-"""Reads a table of beam angles from CSV or .npy."""
+"""`read_angles`: what a table of angles means."""
 
-import csv
-import math
 import re
 from pathlib import Path
 
@@ -9,54 +7,120 @@ import numpy as np
 
 from torchray import checks, limits
 from torchray.checks import Array
-from torchray.errors import TorchrayError
-from torchray.patterns.beams import Beams, in_frames
+from torchray.errors import TorchrayError, UnsupportedError
+from torchray.patterns.beams import MAX_RINGS, Beams, full_turn, in_frames
+from torchray.patterns.csv_tables import Table, read_csv
 from torchray.patterns.files import FilePath, reading
+from torchray.patterns.text import MAX_YAML_BYTES
+from torchray.patterns.velodyne import read_lasers
 
 # Livox's tables are about 20 MB.
 MAX_BYTES = 256 * 2**20
-_SEPARATORS = ("\t", ";", ",", "|", " ")
-_TITLES = {
-    "azimuth": re.compile(r"azimuth|(?<![a-z])azi?m?(?![a-z])|horizontal"),
-    "elevation": re.compile(r"elevation|(?<![a-z])el(ev)?(?![a-z])|vertical|altitude"),
-    "zenith": re.compile(r"zenith"),
-}
+# Where no column numbers the lasers, a table is taken for a scan beyond these rows and offsets.
+LIKELY_RINGS, LIKELY_OFFSET_DEG = 256, 20
 _UNITS = {"deg": re.compile(r"deg|°"), "rad": re.compile(r"(?<![a-z])rad|(?<=muth)rad|(?<=tion)rad")}
-# Not a spreadsheet's error, such as #DIV/0!, whose row would be lost unnoticed.
-_COMMENT = re.compile(r"#(?![A-Z¡¿/0]+[!?]|N/?[ADV]\b|##+\s*[,;\t])")
-_HEADER = "a header such as 'azimuth_deg,elevation_deg' or 'Time/s,Azimuth/deg,Zenith/deg'"
+_TITLES = ["azimuth", "elevation"]
+_COLUMNS = "pass columns=, the firings in a turn, such as columns=1800"
 
 
-def read_angles(path: FilePath, *, unit: str | None = None, points_per_frame: int | None = None) -> Beams:
-    """One beam a row, as one ring. With `points_per_frame`, the scan moves through the table frame by frame.
+def read_angles(
+    path: FilePath, *, columns: int | None = None, unit: str | None = None, points_per_frame: int | None = None
+) -> Beams:
+    """A table of rings, turned through `columns`; or else a scan of one beam a row, as one ring.
 
-    A CSV file names its azimuth column, and its elevation or zenith column. A .npy file, or a CSV file with no
-    header, has the two columns azimuth and elevation. `unit`, "deg" or "rad", is needed unless the header or the
-    size of the values tells it.
+    Rings come from Velodyne's YAML, or a CSV file of elevations and clockwise offsets, in that order if it has no
+    header. They are sorted from the top and shifted into line, so that the range image reads as a panorama.
+
+    A scan's CSV file names its azimuth column, and its elevation or zenith column. A .npy file, or a CSV file with no
+    header, has the two columns azimuth and elevation. With `points_per_frame`, it moves on frame by frame.
+
+    `unit`, "deg" or "rad", is needed unless the header or the size of the values tells it.
     """
     if unit is not None:
         checks.choice("unit", unit, _UNITS)
+    if columns is not None:
+        columns = checks.whole("columns", columns, least=1)
+        if points_per_frame is not None:
+            raise TorchrayError("give columns= for a table of rings or points_per_frame= for a scan, not both")
+    suffix = checks.path(path).suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        with reading(path, MAX_YAML_BYTES) as file:
+            if unit == "deg":
+                raise TorchrayError("Velodyne's YAML is in radians; leave out `unit`")
+            return read_lasers(file, columns)
     with reading(path, MAX_BYTES) as file:
-        titles, angles = _read_npy(file) if file.suffix.lower() == ".npy" else _read_csv(file)
-        if not len(angles):
+        with file.open("rb") as stream:
+            if stream.read(2) == b"\xee\xff":
+                raise UnsupportedError("it is Hesai's binary correction; only the CSV of a unit that spins can be read")
+        if suffix == ".npy" and columns is not None:
+            raise TorchrayError("a .npy file has one beam a row; leave out `columns`, or save the rings as CSV")
+        table = _read_npy(file) if suffix == ".npy" else read_csv(file)
+        rows = len(table.angles)
+        if not rows:
             raise TorchrayError("it has no rows of angles; give one beam a row")
-        in_degrees = np.abs(angles[:, 1]).max() > np.pi + 1e-3
-        units = [_unit(title, unit, titles, in_degrees) for title in titles]
-        azimuth, vertical = (
-            np.radians(column) if unit == "deg" else column for column, unit in zip(angles.T, units, strict=True)
+        if columns is not None:
+            return _rings(table, unit, columns)
+        if table.angles.shape[1] == 1:
+            raise TorchrayError(f"it has no azimuth, so it lists {rows} rings; {_COLUMNS}")
+        if points_per_frame is None and suffix != ".npy" and _may_be_rings(table, unit):
+            raise TorchrayError(
+                f"its {rows} rows could be the rings of a spinning LiDAR; {_COLUMNS}. "
+                f"If they are single beams, pass points_per_frame={rows}"
+            )
+        azimuth, elevation = _radians(table.angles, table.titles or _TITLES, unit)
+        return in_frames(azimuth, elevation, rows if points_per_frame is None else points_per_frame)
+
+
+def _may_be_rings(table: Table, unit: str | None) -> bool:
+    if table.by_channel:
+        return len(table.angles) <= MAX_RINGS
+    offset, elevation = table.angles.T if table.titles else table.angles.T[::-1]
+    # A grid or a level fan repeats its elevations.
+    if not 1 < len(elevation) <= LIKELY_RINGS or 2 * len(np.unique(elevation)) <= len(elevation):
+        return False
+    in_radians = unit == "rad" or bool(table.titles and _UNITS["rad"].search(table.titles[0]))
+    angles, most = (offset, LIKELY_OFFSET_DEG) if table.titles else (elevation, 90)
+    return bool(np.abs(angles).max() <= (np.radians(most) if in_radians else most))
+
+
+def _rings(table: Table, unit: str | None, columns: int) -> Beams:
+    angles, titles = (table.angles, table.titles) if table.titles else (table.angles[:, ::-1], _TITLES)
+    if len(angles) > MAX_RINGS:
+        raise TorchrayError(
+            f"it has {len(angles):,} rings, and the limit is {MAX_RINGS}; if its rows are beams, leave out `columns`"
         )
-        elevation = np.pi / 2 - vertical if _TITLES["zenith"].search(titles[1]) else vertical
-        if units[0] == "rad" and np.abs(azimuth).max() > 4 * np.pi:
-            raise TorchrayError(
-                f"its azimuth reaches {np.abs(azimuth).max():g}, which is over two turns in radians; check the unit"
-            )
-        beam = int(np.abs(elevation).argmax())
-        if abs(elevation[beam]) > np.pi / 2 + 1e-6:
-            raise TorchrayError(
-                f"beam {beam + 1} has {titles[1]} {angles[beam, 1]:g} {units[1]}, which is past the vertical; check "
-                "the unit and the order of the columns, and call a column that counts down from straight up 'zenith'"
-            )
-        return in_frames(azimuth, elevation, len(azimuth) if points_per_frame is None else points_per_frame)
+    if angles.shape[1] == 1:
+        angles, titles = np.c_[np.zeros(len(angles)), angles], [_TITLES[0], titles[-1]]
+    if np.abs(angles).max() > 360:
+        raise TorchrayError(f"an angle of {np.abs(angles).max():g} is over a turn; write degrees, with a decimal point")
+    if not table.titles and np.ptp(angles[:, 0]) > max(np.ptp(angles[:, 1]), LIKELY_OFFSET_DEG):
+        raise TorchrayError(
+            "its first column spans less than its second, so it may not be the elevation; "
+            "add the header 'elevation,azimuth' or 'azimuth,elevation'"
+        )
+    offset, elevation = _radians(angles, titles, unit)
+    return full_turn(elevation, offset, columns)
+
+
+def _radians(angles: Array, titles: list[str], unit: str | None) -> tuple[Array, Array]:
+    """Azimuth and elevation."""
+    in_degrees = np.abs(angles[:, 1]).max() > np.pi + 1e-3
+    units = [_unit(title, unit, titles, in_degrees) for title in titles]
+    azimuth, vertical = (
+        np.radians(column) if unit == "deg" else column for column, unit in zip(angles.T, units, strict=True)
+    )
+    elevation = np.pi / 2 - vertical if "zenith" in titles[1] else vertical
+    if units[0] == "rad" and np.abs(azimuth).max() > 4 * np.pi:
+        raise TorchrayError(
+            f"its azimuth reaches {np.abs(azimuth).max():g}, which is over two turns in radians; check the unit"
+        )
+    beam = int(np.abs(elevation).argmax())
+    if abs(elevation[beam]) > np.pi / 2 + 1e-6:
+        raise TorchrayError(
+            f"beam {beam + 1} has {titles[1]} {angles[beam, 1]:g} {units[1]}, which is past the vertical; check "
+            "the unit and the order of the columns, and call a column that counts down from straight up 'zenith'"
+        )
+    return azimuth, elevation
 
 
 def _unit(title: str, given: str | None, titles: list[str], in_degrees: bool) -> str:
@@ -70,92 +134,10 @@ def _unit(title: str, given: str | None, titles: list[str], in_degrees: bool) ->
     return given or (stated[0] if stated else "deg")
 
 
-def _read_npy(file: Path) -> tuple[list[str], Array]:
+def _read_npy(file: Path) -> Table:
     try:
         table = np.lib.format.open_memmap(file, mode="r")
     except Exception as error:  # NumPy meets a damaged header with errors of many types
         raise TorchrayError(f"it is no .npy array of numbers ({error}); write it with numpy.save") from None
     limits.check("it", table.size // 2, "rays")
-    return ["azimuth", "elevation"], checks.array("the table of azimuth and elevation", table, ("beams", 2))
-
-
-def _read_csv(file: Path) -> tuple[list[str], Array]:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise TorchrayError(
-            "it is neither a .npy file nor UTF-8 text; save it as 'CSV UTF-8' or with numpy.save"
-        ) from None
-    limits.check("with one to a line, it", text.count("\n") - 1, "rays")
-    lines = [(number, line.strip(" ")) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t;,|"')]
-    separator, titles, columns, start = _find_header(lines)
-    width = len(_cells(lines[start - 1][1], separator)) if start else 2
-    angles = []
-    for number, line in lines[start:]:
-        if _COMMENT.match(line):
-            continue
-        cells = _cells(line, separator)
-        if any(cells[width:]):
-            raise TorchrayError(
-                f"line {number} has more than {width} values: {line!r:.80}. Give every column a name in {_HEADER}, "
-                "and write decimals with a point if commas part the values"
-            )
-        angles.append([_angle(cells, column, number, title) for column, title in zip(columns, titles, strict=True)])
-    return titles, np.array(angles)
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    if separator == " " and ("(" in line or "[" in line):
-        line = re.sub(r"(?<! ) +(?=[(\[])", "", line)
-    if '"' not in line:
-        return line.split(None if separator == " " else separator)
-    try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error as error:
-        raise TorchrayError(f"the line {line!r:.80} is not CSV: {error}") from None
-
-
-def _find_header(lines: list[tuple[int, str]]) -> tuple[str, list[str], list[int], int]:
-    """The separator, the titles and places of both columns, and the first line of data."""
-    found = None
-    for index, (number, line) in enumerate(lines):
-        separator = next((mark for mark in _SEPARATORS if mark in line), ",")
-        cells = [cell.strip().lower() for cell in _cells(line.lstrip("# "), separator)]
-        numbers = sum(math.isfinite(_number(cell)) for cell in cells)
-        if numbers >= 2 and 2 * numbers >= sum(map(bool, cells)) and not _COMMENT.match(line):
-            if found is None and index:
-                break
-            return found or (separator, ["azimuth", "elevation"], [0, 1], 0)
-        places = {
-            name: [i for i, cell in enumerate(cells) if pattern.search(cell)] for name, pattern in _TITLES.items()
-        }
-        horizontal, vertical = places["azimuth"], places["elevation"] + places["zenith"]
-        if horizontal and vertical and horizontal != vertical:
-            if len(horizontal + vertical) > 2:
-                raise TorchrayError(
-                    f"line {number} names more than two columns of angles: {line!r:.80}; keep one of each"
-                )
-            found = separator, [cells[horizontal[0]], cells[vertical[0]]], horizontal + vertical, index + 1
-    if found is None:
-        first = repr(lines[0][1])[:80] if lines else "empty"
-        raise TorchrayError(
-            f"no line names an azimuth and an elevation or zenith (the first is {first}); add {_HEADER}"
-        )
-    return found
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-").removesuffix("°"))
-    except ValueError:
-        return math.nan
-
-
-def _angle(cells: list[str], column: int, line: int, title: str) -> float:
-    cell = cells[column] if column < len(cells) else ""
-    angle = _number(cell)
-    if not math.isfinite(angle):
-        raise TorchrayError(
-            f"line {line} has {cell!r:.40} for {title!r}; put a finite number there, or remove the line"
-        )
-    return angle
+    return Table(checks.array("the table of azimuth and elevation", table, ("beams", 2)), _TITLES)
