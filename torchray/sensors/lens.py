@@ -11,10 +11,13 @@ from torch import Tensor
 
 from torchray import checks, limits
 from torchray.errors import TorchrayError, UnsupportedError
+from torchray.patterns.files import FilePath, reading
+from torchray.patterns.text import MAX_YAML_BYTES
 from torchray.scene import Scene
 from torchray.scene.description import Camera
 from torchray.scene.scene import require_scene
 from torchray.sensors import distortion
+from torchray.sensors.calibration import read_calibration
 from torchray.sensors.mount import find_camera
 
 MAX_SIDE = 8192
@@ -168,6 +171,30 @@ class Pinhole:
         return cls(
             width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy, radial_tangential=radial_tangential, fisheye=fisheye
         )
+
+    @classmethod
+    def from_file(
+        cls,
+        path: FilePath,
+        *,
+        width: int | None = None,
+        height: int | None = None,
+        fisheye: bool | None = None,
+        camera: int | None = None,
+        rectified: bool = False,
+    ) -> "Pinhole":
+        """From the YAML of ROS's camera_info or of OpenCV: the lens of the raw image, or of the `rectified` one.
+
+        `width` and `height` are the size that was calibrated, and `fisheye` the model, where the file does not say.
+        `camera` is the number of one of a stereo pair.
+        """
+        size = None if width is None and height is None else _sides(width, height)
+        with reading(path, MAX_YAML_BYTES) as file:
+            found = read_calibration(file, size, fisheye, rectified, camera)
+            lens = cls.from_matrix(found.matrix, width=found.width, height=found.height, opencv=True, **found.model)
+            (left, top, across, down), (x, y) = found.window, found.binning
+            cx, cy = (lens.cx - left) / x, (lens.cy - top) / y
+            return replace(lens, width=across // x, height=down // y, fx=lens.fx / x, fy=lens.fy / y, cx=cx, cy=cy)
 
     @classmethod
     def from_camera(cls, scene: Scene, name: str, *, width: int | None = None, height: int | None = None) -> "Pinhole":
