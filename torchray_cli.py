@@ -119,7 +119,8 @@ def _declare_rays(view: argparse.ArgumentParser) -> None:
     add("--size", type=_whole(), nargs=2, metavar=("W", "H"), help="pixels (default: 160 90)")
     add("--fov-deg", type=_number, nargs="+", metavar="DEG", help="horizontal, and perhaps vertical (default: 87)")
     add = view.add_argument_group("lidar").add_argument
-    add("--pattern", help="vlp16 (default), hdl64e, os0, os1, airy, mid360, a CSV or .npy table, or Ouster's JSON")
+    add("--pattern", help="vlp16 (default), hdl64e, os0, os1, airy, mid360, or a CSV, .npy, YAML or JSON file")
+    add("--columns", type=_whole(), metavar="N", help="firings in a turn, which a table of rings needs")
     add("--unit", choices=("deg", "rad"), help="of a table that does not say")
     add("--points-per-frame", type=_whole(), metavar="N", help="for a table that spans several frames")
     add = view.add_argument_group("scan").add_argument

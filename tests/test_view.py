@@ -145,6 +145,13 @@ def test_groups_choose_what_is_in_the_way(view):
     assert "inside geom 'bumper'" in view("world.xml --body base --pos 0.2 0 0 --size 8 8 --groups 0 3")[2]
 
 
+@pytest.mark.parametrize(("pattern", "rings"), [("rings.csv", 2), ("vlp16", 16)])
+def test_a_lidar_takes_its_columns(view, pattern, rings):
+    Path("rings.csv").write_text("-25,8\n-10,-8\n")
+    names, _, _ = view(f"world.xml --body base --sensor lidar --pattern {pattern} --columns 12 --exclude-bodies base")
+    assert names["pattern"].shape == (1, rings, 12)
+
+
 def test_the_built_in_robot_takes_a_pattern_that_moves_on(view):
     names, hits, said = view("--body trunk --pos 0 0 0.15 --sensor lidar --pattern mid360")
     assert isinstance(names["sensor"], torchray.Lidar)

@@ -17,7 +17,7 @@ PRESETS = ("vlp16", "hdl64e", "os0", "os1", "airy", "mid360")
 MAX_DISTANCE = {"camera": 10.0, "lidar": 30.0, "scan": 5.0}
 OPTIONS_OF = {
     "camera": ("size", "fov_deg"),
-    "lidar": ("pattern", "unit", "points_per_frame"),
+    "lidar": ("pattern", "columns", "unit", "points_per_frame"),
     "scan": ("grid", "resolution", "lift", "alignment"),
 }
 SIZE, HORIZONTAL_DEG = (160, 90), 87.0
@@ -140,11 +140,15 @@ def _beams(options: Namespace) -> Call:
     is_json = Path(pattern).suffix.lower() == ".json"
     if (pattern in PRESETS or is_json) and any(table.values()):
         raise TorchrayError("--unit and --points-per-frame are for a table of angles in a CSV or .npy file")
+    if pattern == "mid360" and options.columns:
+        raise TorchrayError("--columns is for a LiDAR that spins, which mid360 does not")
     if pattern in PRESETS:
-        return Call(f"torchray.patterns.{pattern}")
+        return Call(f"torchray.patterns.{pattern}", columns=options.columns)
     if not Path(pattern).is_file():
         raise TorchrayError(f"--pattern {pattern!r} is neither a file nor one of {', '.join(PRESETS)}")
-    return Call(f"torchray.patterns.read_{'ouster' if is_json else 'angles'}", pattern, **table)
+    return Call(
+        f"torchray.patterns.read_{'ouster' if is_json else 'angles'}", pattern, columns=options.columns, **table
+    )
 
 
 def _grid(options: Namespace) -> Call:
