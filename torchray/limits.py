@@ -25,6 +25,12 @@ LIMITS = {
     # Each is a pass over the data, and is unrolled by the compiler.
     "passes": 1024,
     "bytes of a file": 2**29,
+    "bytes of a table": 2**28,
+    "bytes of Ouster metadata": 2**24,
+    # A calibration has some kilobytes, or some hundreds with the corners that it was made from.
+    "bytes of YAML": 2**20,
+    "rings": 1024,
+    "columns of an Ouster": 2**14,
     "nodes of a file": 10_000_000,
     # A scene at every limit at once fits.
     "bytes of a saved scene": 2**32,

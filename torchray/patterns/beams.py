@@ -12,8 +12,6 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError
 
 Arguments = ParamSpec("Arguments")
-# Of a calibration. The largest units have 256.
-MAX_RINGS = 1024
 
 
 class Beams:

@@ -11,7 +11,7 @@ import numpy as np
 from torchray import limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError
-from torchray.patterns.text import read_text
+from torchray.text import read_text
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _TITLES = {

@@ -9,12 +9,10 @@ import numpy as np
 from torchray import checks
 from torchray.checks import Array
 from torchray.errors import TorchrayError
-from torchray.patterns.beams import MAX_RINGS, Beams
-from torchray.patterns.files import FilePath, reading
+from torchray.files import FilePath, reading
+from torchray.limits import LIMITS
+from torchray.patterns.beams import Beams
 
-# A unit's metadata has about 10 kB.
-MAX_BYTES = 16 * 2**20
-MAX_COLUMNS = 16384
 # Metadata without the transform means a half turn and this many millimetres up.
 _LIDAR_TO_SENSOR = [-1, 0, 0, 0, 0, -1, 0, 0, 0, 0, 1, 36.18, 0, 0, 0, 1]
 # Millimetres from the axis to the beams, by the start of prod_line.
@@ -29,7 +27,7 @@ def read_ouster(path: FilePath, *, columns: int | None = None) -> Beams:
     It has the rings and the window of columns that fire, shifted into line as in Ouster's destaggered images. Beams
     start where the unit's do, so a range is shorter than the unit's own by the distance from its axis to there.
     """
-    with reading(path, MAX_BYTES) as file:
+    with reading(path, LIMITS["bytes of Ouster metadata"]) as file:
         try:
             document = json.loads(file.read_bytes(), parse_float=_whole_if_so)
         except (ValueError, RecursionError) as error:
@@ -67,7 +65,7 @@ def _angles(fields: dict[str, Any]) -> tuple[Array, Array]:
     rows = fields["beam_altitude_angles"]
     by_pixel = isinstance(rows, list) and bool(rows) and isinstance(rows[0], list)
     altitude = checks.array("beam_altitude_angles", rows, ("beams", "columns")[: 1 + by_pixel])
-    checks.whole("the number of beams", len(altitude), least=1, most=MAX_RINGS)
+    checks.whole("the number of beams", len(altitude), least=1, most=LIMITS["rings"])
     checks.number("the steepest of beam_altitude_angles", float(np.abs(altitude).max(initial=0)), most=90)
     offset = checks.array("beam_azimuth_angles", fields["beam_azimuth_angles"], altitude.shape)
     checks.number("the widest of beam_azimuth_angles", float(np.abs(offset).max(initial=0)), most=360)
@@ -88,11 +86,13 @@ def _rows_in_use(fields: dict[str, Any], nonzero: Array) -> Array:
 
 def _own_columns(fields: dict[str, Any]) -> int | None:
     if "columns_per_frame" in fields:
-        return checks.whole("columns_per_frame", fields["columns_per_frame"], least=1, most=MAX_COLUMNS)
+        return checks.whole(
+            "columns_per_frame", fields["columns_per_frame"], least=1, most=LIMITS["columns of an Ouster"]
+        )
     count = str(fields.get("lidar_mode")).lower().partition("x")[0]
     if not count.isdecimal() or len(count) > 9:
         return None
-    return checks.whole("the columns of lidar_mode", int(count), least=1, most=MAX_COLUMNS)
+    return checks.whole("the columns of lidar_mode", int(count), least=1, most=LIMITS["columns of an Ouster"])
 
 
 def _firings(fields: dict[str, Any], offset: Array, columns: int | None) -> tuple[Array, Array]:
@@ -102,7 +102,7 @@ def _firings(fields: dict[str, Any], offset: Array, columns: int | None) -> tupl
         raise TorchrayError(
             f"its lidar_mode is {fields.get('lidar_mode')!r:.80}, not one like '1024x10'; pass columns="
         )
-    columns = checks.whole("columns", own if columns is None else columns, least=1, most=MAX_COLUMNS)
+    columns = checks.whole("columns", own if columns is None else columns, least=1, most=LIMITS["columns of an Ouster"])
     shift = _shifts(fields, len(offset), columns) if columns == own else np.rint(offset / (2 * np.pi) * columns)
     window = _window(fields, own or columns, columns)
     column = window[(np.arange(len(window)) - shift.astype(int)[:, None]) % len(window)]

@@ -8,14 +8,12 @@ import numpy as np
 from torchray import checks, limits
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.patterns.beams import MAX_RINGS, Beams, full_turn, in_frames
+from torchray.files import FilePath, reading
+from torchray.limits import LIMITS
+from torchray.patterns.beams import Beams, full_turn, in_frames
 from torchray.patterns.csv_tables import Table, read_csv
-from torchray.patterns.files import FilePath, reading
-from torchray.patterns.text import MAX_YAML_BYTES
 from torchray.patterns.velodyne import read_lasers
 
-# Livox's tables are about 20 MB.
-MAX_BYTES = 256 * 2**20
 # Where no column numbers the lasers, a table is taken for a scan beyond these rows and offsets.
 LIKELY_RINGS, LIKELY_OFFSET_DEG = 256, 20
 _UNITS = {"deg": re.compile(r"deg|°"), "rad": re.compile(r"(?<![a-z])rad|(?<=muth)rad|(?<=tion)rad")}
@@ -44,11 +42,11 @@ def read_angles(
             raise TorchrayError("give columns= for a table of rings or points_per_frame= for a scan, not both")
     suffix = checks.path(path).suffix.lower()
     if suffix in (".yaml", ".yml"):
-        with reading(path, MAX_YAML_BYTES) as file:
+        with reading(path, LIMITS["bytes of YAML"]) as file:
             if unit == "deg":
                 raise TorchrayError("Velodyne's YAML is in radians; leave out `unit`")
             return read_lasers(file, columns)
-    with reading(path, MAX_BYTES) as file:
+    with reading(path, LIMITS["bytes of a table"]) as file:
         with file.open("rb") as stream:
             if stream.read(2) == b"\xee\xff":
                 raise UnsupportedError("it is Hesai's binary correction; only the CSV of a unit that spins can be read")
@@ -73,7 +71,7 @@ def read_angles(
 
 def _may_be_rings(table: Table, unit: str | None) -> bool:
     if table.by_channel:
-        return len(table.angles) <= MAX_RINGS
+        return len(table.angles) <= LIMITS["rings"]
     offset, elevation = table.angles.T if table.titles else table.angles.T[::-1]
     # A grid or a level fan repeats its elevations.
     if not 1 < len(elevation) <= LIKELY_RINGS or 2 * len(np.unique(elevation)) <= len(elevation):
@@ -85,9 +83,9 @@ def _may_be_rings(table: Table, unit: str | None) -> bool:
 
 def _rings(table: Table, unit: str | None, columns: int) -> Beams:
     angles, titles = (table.angles, table.titles) if table.titles else (table.angles[:, ::-1], _TITLES)
-    if len(angles) > MAX_RINGS:
+    if len(angles) > LIMITS["rings"]:
         raise TorchrayError(
-            f"it has {len(angles):,} rings, and the limit is {MAX_RINGS}; if its rows are beams, leave out `columns`"
+            f"it has {len(angles):,} rings, and the limit is {LIMITS['rings']}; for single beams, leave out `columns`"
         )
     if angles.shape[1] == 1:
         angles, titles = np.c_[np.zeros(len(angles)), angles], [_TITLES[0], titles[-1]]

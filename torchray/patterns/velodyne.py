@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from torchray.errors import TorchrayError
-from torchray.patterns.beams import MAX_RINGS, Beams, full_turn
-from torchray.patterns.text import fields_of, number_in, read_yaml
+from torchray.limits import LIMITS
+from torchray.patterns.beams import Beams, full_turn
+from torchray.text import fields_of, number_in, read_yaml
 
 # Each field with its default, and the most that it can be.
 _FIELDS = {
@@ -23,8 +24,8 @@ def read_lasers(file: Path, columns: int | None) -> Beams:
     lasers = fields.get("lasers")
     if not isinstance(lasers, list) or not lasers:
         raise TorchrayError("it has no list of 'lasers'; give the calibration that Velodyne's ROS driver reads")
-    if len(lasers) > MAX_RINGS:
-        raise TorchrayError(f"it has {len(lasers):,} lasers, and the limit is {MAX_RINGS}")
+    if len(lasers) > LIMITS["rings"]:
+        raise TorchrayError(f"it has {len(lasers):,} lasers, and the limit is {LIMITS['rings']}")
     if number_in("num_lasers", fields.get("num_lasers", len(lasers))) != len(lasers):
         raise TorchrayError(f"its num_lasers is {fields['num_lasers']:.20}, but it lists {len(lasers)}")
     elevation, anticlockwise, left, up = np.array([_laser(*entry) for entry in enumerate(lasers, 1)]).T

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchray import checks
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.patterns.text import fields_of, number_in, read_yaml, shown
+from torchray.text import fields_of, number_in, read_yaml, shown
 
 # The names that each field goes by, in lower case and without underscores.
 _NAMES = {

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torchray import checks, limits
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.patterns.files import FilePath, reading
-from torchray.patterns.text import MAX_YAML_BYTES
+from torchray.files import FilePath, reading
+from torchray.limits import LIMITS
 from torchray.scene import Scene
 from torchray.scene.description import Camera
 from torchray.scene.scene import require_scene
@@ -189,7 +189,7 @@ class Pinhole:
         `camera` is the number of one of a stereo pair.
         """
         size = None if width is None and height is None else _sides(width, height)
-        with reading(path, MAX_YAML_BYTES) as file:
+        with reading(path, LIMITS["bytes of YAML"]) as file:
             found = read_calibration(file, size, fisheye, rectified, camera)
             lens = cls.from_matrix(found.matrix, width=found.width, height=found.height, opencv=True, **found.model)
             (left, top, across, down), (x, y) = found.window, found.binning

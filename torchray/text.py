@@ -10,9 +10,6 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from torchray.errors import TorchrayError
 
-# A calibration has some kilobytes, or some hundreds with the corners that it was made from.
-MAX_YAML_BYTES = 2**20
-
 
 def read_text(file: Path) -> str:
     try:
