@@ -4,6 +4,7 @@ It needs a process of its own, because the other tests put Triton in its interpr
 """
 
 import argparse
+import itertools
 import json
 import re
 import subprocess
@@ -12,9 +13,9 @@ from pathlib import Path
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import torchray
+from tests.ptx.emulator import Driver
 from torchray.ops import OUTPUTS
 from torchray_kernels.clouds import Grid
 from torchray_kernels.elevation import Frame, Rules
@@ -24,71 +25,30 @@ from torchray_kernels.triton.launch import refit_geoms, refit_surface, trace
 from torchray_kernels.triton.plan import DEFAULT, using
 
 
-class CompileOnlyDriver:
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return self.capability
-
-    def get_current_stream(self, device):
-        return 0
-
-
 def launches():
-    """By name. Triton compiles anew for strides of 1 and for multiples of 16, so these have the sensors' own."""
-    geometry = torchray.Scene.from_arrays(["plane", "sphere"], size=[None, 1], body=[0, 1]).geometry()
-    poses, limits = Poses(torch.zeros(2, 2, 3), torch.zeros(2, 2, 4)), torch.zeros(2, 64)
+    """By name, which for a cast says what it is compiled for."""
+    geometry = torchray.Scene.from_arrays(["sphere"] * 200, size=[1] * 200, body=[1] * 200).geometry()
+    poses, values = Poses(torch.zeros(2, 2, 3), torch.zeros(2, 2, 4)), torch.zeros(2, 64)
     hits = Hits(*(torch.zeros(2, 64, *tail, dtype=dtype) for dtype, tail in OUTPUTS.values()))
-    one, pattern = torch.zeros(1, 1, 3), torch.zeros(1, 64, 3)
-    row = torch.zeros(1, 64)
-    world = Rays(torch.zeros(2, 64, 3), torch.zeros(2, 64, 3), 0.0, 1.0)
-    sensor = Rays(one, pattern, 0.0, 1.0, frame_pos=torch.zeros(2, 1, 3), frame_quat=torch.zeros(2, 1, 4))
-    scan = sensor._replace(origins=pattern, directions=one, heading=True, offset=row[:, :1])
-    timed = sensor._replace(gain=row, active=torch.ones(2, dtype=torch.bool))
-    everything = timed._replace(cull_backfaces=True, near=limits, far=limits, passed=limits, gain=limits, offset=limits)
-    camera = sensor._replace(mount=torch.zeros(2, 1, 10), lens=torch.zeros(2, 1, 6), depth=True)
-    key, frame = torch.zeros(2, 1, 2, dtype=torch.int32), torch.zeros(2, 1, 7)
-    randomised = camera._replace(key=key, point_frame=frame, gain=limits, offset=limits, active=timed.active)
-
-    crowd = torchray.Scene.from_arrays(["sphere"] * 200, size=[1] * 200, body=[1] * 200).geometry()
-    own, words = (
-        poses._replace(variants=torch.zeros(2, 4, 32, dtype=torch.int32)),
-        torch.zeros(2, 32, dtype=torch.int32),
-    )
-    refits = []
-    refit_geoms(GeomRefit(own.variants, limits, words, words, words[0], words[0], timed.active, 2), refits.append)
-    refit_surface(SurfaceRefit(words, limits, words[0], words[0], timed.active, 2), refits.append)
-
-    def launched(rays, poses=poses, wanted=hits[:2], order="sorted", geometry=geometry):
-        found = []
-        with using(DEFAULT._replace(order=order)):
-            trace(geometry, rays, poses, Hits(*wanted), found.append)
-        return found
-
-    return dict(zip(("place", "keys", "order", "sensor"), launched(sensor._replace(gain=row)), strict=True)) | {
-        "tiles": launched(sensor._replace(columns=8), order="auto")[1],
-        "place variants": launched(sensor, own)[0],
-        "cull": launched(randomised, own, geometry=crowd)[1],
-        "place culled": launched(randomised, own, geometry=crowd)[2],
-        "refit geoms": refits[0],
-        "refit surface": refits[1],
-        "camera, variables": launched(camera, own)[-1],
-        "all, variables": launched(everything, own, wanted=hits)[-1],
-        "scan": launched(scan, order="given")[-1],
-        "jittered scan": launched(scan._replace(key=key), wanted=hits[:3], order="given")[-1],
-        "timed sensor": launched(timed)[-1],
-        "limited sensor": launched(timed._replace(far=row))[-1],
-        "mounts": launched(camera)[1],
-        "camera": launched(camera)[-1],
-        "randomised camera": launched(randomised, wanted=hits[:3])[-1],
-        "randomised camera, all": launched(randomised, wanted=hits)[-1],
-        "rays": launched(world)[-1],
-        "all": launched(everything, wanted=hits)[-1],
-    }
+    rays = Rays(torch.zeros(1, 1, 3), torch.zeros(1, 64, 3), 0.0, 1.0, False, poses.pos, poses.quat)
+    variants, words = torch.zeros(2, 4, 32, dtype=torch.int32), torch.zeros(2, 32, dtype=torch.int32)
+    rows, found = torch.ones(2, dtype=torch.bool), []
+    refit_geoms(GeomRefit(variants, values, words, words, words[0], words[0], rows, 2), found.append)
+    refit_surface(SurfaceRefit(words, values, words[0], words[0], rows, 2), found.append)
+    with using(DEFAULT._replace(order="sorted")):
+        trace(geometry, rays._replace(mount=torch.zeros(2, 2, 10)), poses, Hits(*hits[:2]), found.append)
+    by_name = dict(zip(("refit geoms", "refit surface", "mounts", "cull", "place", "sort", "cast"), found, strict=True))
+    for ids, jitter, own in itertools.product(("", " ids"), ("", " jitter"), ("", " variables")):
+        given = rays._replace(key=words[:, None, :2] if jitter else None)
+        trace(
+            geometry,
+            given,
+            poses._replace(variants=variants if own else None),
+            hits if ids else Hits(*hits[:2]),
+            found.append,
+        )
+        by_name[f"cast{ids}{jitter}{own}"] = found[-1]
+    return by_name
 
 
 def cloud_launches():
@@ -130,7 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", help="kernels, by the names that it prints")
     args, found = parser.parse_args(), {}
     for capability in args.capabilities:
-        triton.runtime.driver.set_active(CompileOnlyDriver(capability))
+        triton.runtime.driver.set_active(Driver(capability))
         by_name = launches() | cloud_launches() | stereo_launches()
         found |= {f"sm_{capability} {name}": resources(by_name[name]) for name in args.only or by_name}
     print(json.dumps(found, indent=1))

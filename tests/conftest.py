@@ -4,16 +4,27 @@ from typing import NamedTuple
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+from benchmarks.gpu import stand_in_for_warp
+
+# With and without ids, variable geoms and jitter.
+MOST_VARIANTS = 8
 
 
 def pytest_addoption(parser):
+    parser.addoption("--ptx", action="store_true", help="in place of Triton's interpreter, run what it compiles")
     parser.addoption("--cpu-flags", help="compile the CPU kernel with these flags in place of -march=native")
     parser.addoption("--bounds-checks", action="store_true", help="compile the CPU kernel in Warp's debug mode")
 
 
 def pytest_configure(config):
+    # Before anything imports Triton.
+    if config.getoption("ptx"):
+        from tests.ptx import emulator
+
+        emulator.install()
+    elif not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    stand_in_for_warp()
     if config.getoption("cpu_flags") is not None or config.getoption("bounds_checks"):
         import warp
 
@@ -22,13 +33,27 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Triton's interpreter takes seconds a cast, so by default it runs only the tests of the kernels themselves."""
     for item in items:
         on_interpreter = getattr(item, "callspec", None) and item.callspec.params.get("kernel") == "interpreter"
-        if on_interpreter and item.path.stem not in ("test_geometry_cases", "test_sensor_inputs"):
+        if on_interpreter:
+            item.add_marker(pytest.mark.triton)
+        quick = config.getoption("ptx") or item.path.stem in ("test_geometry_cases", "test_sensor_inputs")
+        if on_interpreter and not quick:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.interpreted)
+
+
+def pytest_sessionfinish(session):
+    """Each variant of the cast takes a GPU's user, or its tests, many seconds to compile."""
+    if session.config.getoption("ptx"):
+        from tests.ptx import emulator
+
+        count = len(emulator.variants["cast"])
+        print(f"\n{count} variants of the cast, and {sum(map(len, emulator.variants.values()))} of all kernels")
+        if count > MOST_VARIANTS:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_runtest_setup(item):
@@ -45,7 +70,7 @@ class Kernel(NamedTuple):
 def kernel(request):
     if request.param == "interpreter":
         pytest.importorskip("triton", reason="Triton is not installed on this platform")
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and not request.config.getoption("ptx"):
             pytest.skip("Triton compiles for the GPU here, so its interpreter is off")
         return Kernel("triton", "cpu")
     return Kernel("auto", "cuda") if request.param == "cuda" else Kernel(request.param, "cpu")

@@ -30,7 +30,7 @@ def walk(lines, link, parent, depth, faces):
     """Checks a subtree, and returns its box and its depth."""
     words = lines.ravel()[(link >> 2) * layout.LINE :]
     if link & 3 == layout.TRIANGLES:
-        faces += set(words[layout.BLOCK_FACES :][:8])
+        faces += set(words[layout.BLOCK_FACES :][:8]) - {layout.SPARE}
         corners = words[: layout.BLOCK_FACES].view(np.float32).reshape(3, 3, 8)
         return corners.min((0, 2)), corners.max((0, 2)), depth
     assert words[layout.NODE_PARENT] == parent

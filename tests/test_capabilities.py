@@ -175,3 +175,15 @@ def test_the_doctor_passes_a_sound_kernel_and_fails_a_wrong_one(capsys, monkeypa
     monkeypatch.setattr(doctor, "_cast", off_by_a_centimetre)
     assert main(["doctor"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("absent", ["compiler", "headers"])
+def test_the_doctor_names_what_triton_needs_and_cannot_find(absent, tmp_path, capsys, monkeypatch):
+    if absent == "compiler":
+        monkeypatch.delenv("CC", raising=False)
+        monkeypatch.setenv("PATH", str(tmp_path))
+    else:
+        monkeypatch.setattr(doctor.sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
+    assert not doctor.check("cpu", "triton")
+    said = capsys.readouterr().out
+    assert ("no gcc or clang" in said, "Python.h" in said) == (absent == "compiler", absent == "headers")

@@ -1,7 +1,9 @@
 """Frames between processes, which are spawned."""
 
+import itertools
 import os
 import signal
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -69,6 +71,19 @@ def test_a_collector_killed_while_it_holds_a_slot_gives_an_error():
             receiver.receive()
         close(held["height"], 2)
         held.release()
+
+
+@pytest.mark.parametrize("frames", [1, 9])
+def test_a_receiver_lets_go_of_the_slots_when_it_closes_or_the_frames_end(frames):
+    sender, receiver = torchray.frame_channel()
+    with spawned(collect, sender, "cpu"), receiver:
+        receiver.receive().release()
+        blocks = [weakref.ref(slot.block) for slot in receiver._slots]
+        for frame in itertools.islice(receiver, frames):
+            frame.release()
+        if frames == 1:
+            receiver.close()
+        assert [block() for block in blocks] == [None, None]
 
 
 def hold_and_die(receiver):

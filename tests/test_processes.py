@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+SLOW = pytest.mark.slow
 CAST = """
 import torch, torchray
 from tensordict import TensorDict
@@ -20,11 +21,11 @@ def distance(rays=1, **options):
 """
 
 
-def python(*arguments, **environment):
+def python(*arguments, timeout=400, **environment):
     kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment = kept | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *sys.path])} | environment
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
+        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done
@@ -69,42 +70,31 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
 
 
 @pytest.mark.parametrize(
-    "chosen",
+    ("capability", "names"),
     [
-        {"90": ["place", "mounts", "tiles", "keys", "order", "sensor"]},
-        pytest.param({"80": ["place variants", "scan"], "90": ["randomised camera", "all"]}, marks=pytest.mark.slow),
+        ("90", ["place", "mounts", "sort", "cast"]),
+        pytest.param("90", ["cast ids", "cast jitter", "cast variables", "cast ids jitter variables"], marks=SLOW),
+        pytest.param("80", ["cast", "cast jitter variables", "cast ids variables"], marks=SLOW),
+        pytest.param("90", ["cull", "refit geoms", "refit surface"], marks=SLOW),
         pytest.param(
-            {"90": ["cull", "place culled", "refit geoms", "refit surface", "camera, variables", "all, variables"]},
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            {"80": ["thin", "farthest", "voxels, dropout", "map tops", "map sums", "map rays", "map cells"]},
-            marks=pytest.mark.slow,
+            "80", ["thin", "farthest", "voxels, dropout", "map tops", "map sums", "map rays", "map cells"], marks=SLOW
         ),
     ],
 )
-def test_triton_compiles_for_ampere_and_hopper_without_spills(chosen):
+def test_triton_compiles_for_ampere_and_hopper_without_spills(capability, names):
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    registers = {
-        "scan": 80,
-        "sensor": 64,
-        "randomised camera": 80,
-        "all": 88,
-        "camera, variables": 80,
-        "all, variables": 88,
-    }
-    for capability, names in chosen.items():
-        kernels = json.loads(python("-m", "tests.compile_triton", capability, "--only", *names).stdout)
-        for name, usage in zip(names, kernels.values(), strict=True):
-            assert (usage["stack"], usage["local"]) == (0, 0), name
-            if name in registers:
-                assert usage["reg"] <= registers[name], name
-                # More would mean that a lane's words are spread over other lanes.
-                assert (usage["shared"], usage["shuffles"]) == (0, 1), name
-                assert usage["wide_loads"] >= 25, name
+    kernels = json.loads(python("-m", "tests.compile_triton", capability, "--only", *names).stdout)
+    for name, usage in zip(names, kernels.values(), strict=True):
+        assert (usage["stack"], usage["local"]) == (0, 0), name
+        if name.startswith("cast"):
+            assert usage["reg"] <= (88 if "ids" in name else 72), name
+            # More would mean that a lane's words are spread over other lanes.
+            assert (usage["shared"], usage["shuffles"]) == (0, 1), name
+            assert usage["wide_loads"] >= 25, name
 
 
-def test_the_gpu_benchmark_starts_on_any_machine(tmp_path):
+@pytest.mark.slow
+def test_a_compile_is_announced_and_a_cached_kernel_is_not(tmp_path):
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    arguments = "-m benchmarks.gpu --workloads height_scan --variants default --envs 1 --no-compile --json"
-    assert "0 failed" in python(*arguments.split(), str(tmp_path / "gpu.json")).stdout
+    said = [python("-m", "tests.compile_triton", "90", "--only", "cast", TRITON_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert [done.stderr.count("torchray is compiling") for done in said] == [1, 0]

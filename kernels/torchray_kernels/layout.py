@@ -35,9 +35,11 @@ MAX_DEPTH = 16
 MAX_LINES = 2**26
 MAX_GEOMS = 2**22
 
-# A block of up to eight triangles: rows ax, ay, az, bx, ... cz, then face ids. Spare slots repeat the first.
+# A block of up to eight triangles: rows ax, ay, az, bx, ... cz, then face ids.
 BLOCK_LINES = 5
 BLOCK_FACES = 72
+# The face id of a slot that repeats an earlier one. It is never reported, since ties go to the lower slot.
+SPARE = -2
 
 # A patch is 2 x 2 cells of a height field in one line: three x, three y, nine heights by rows.
 # A height field's face ids come from where it is hit, because its lowest ground ties with the top of its base.

@@ -115,7 +115,8 @@ class Form:
             raise TorchrayError("positions and quaternions must be given together")
         if given.body_pos is None and given.variants is None and given.moving.shape[0]:
             raise TorchrayError("the scene has moving geoms, so body_pos and body_quat are needed")
-        if given.variants is not None and not given.variants[:1].is_contiguous():
+        variants = given.variants
+        if variants is not None and (variants.stride(0) % layout.GEOM_WORDS or not variants[:1].is_contiguous()):
             raise TorchrayError("variants must be scene.variants, unchanged")
         sizes = {
             "envs": common_size(0, *(getattr(given, name) for name in _PER_ENVIRONMENT)),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchray import refusals
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.kernels import load_kernel
 from torchray.ops import ground
@@ -62,6 +63,7 @@ def _form_of(given: Arguments) -> Form:
 def _run(
     form: Form, geometry: Geometry, poses: Poses, rays: Rays, kernel: str, headroom: float, into: list[Tensor] | None
 ) -> list[Tensor]:
+    refusals.raise_any()
     bodies = check_geometry(geometry, poses.variants)
     if bodies > form.bodies:
         raise TorchrayError(f"the scene has moving geoms, so body_pos and body_quat need {bodies} bodies or more")

@@ -194,7 +194,12 @@ class FrameReceiver(_End):
                 index, self._held[index], backend = details
                 yield Frame(self._slots[index], self._held[index], backend, partial(self._hand_back, index))
             else:
-                self._ended = True
+                self._ended, self._slots = True, []
+
+    def close(self) -> None:
+        """Also lets go of the slots, which the sender cannot free until then."""
+        self._slots = []
+        super().close()
 
     def _hand_back(self, index: int, events: list[Any]) -> None:
         for event in events:

@@ -104,7 +104,9 @@ class Frame:
             self._order(
                 torch.cuda.default_stream(self.device) if default else torch.cuda.ExternalStream(stream, self.device)
             )
-        return tensor.__dlpack__(stream=None if self.stream is None else -1, **options)
+        # Torch exports only from the current device.
+        with torch.cuda.device_of(tensor):
+            return tensor.__dlpack__(stream=None if self.stream is None else -1, **options)
 
     def _refuse(self, consumer: object) -> NoReturn:
         raise FrameError(
@@ -117,6 +119,8 @@ class Frame:
             if reader not in self._readers:
                 reader.wait_event(self._ready)
                 self._readers.add(reader)
+                # Else a ring that is dropped would give its memory back while that stream still reads it.
+                self._held().block.record_stream(reader)
 
     def to_host(self) -> Mapping[Key, Array]:
         """Every output as NumPy, by one transfer however often it is called. The arrays outlive the frame."""

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import Module
 
+from torchray import refusals
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.world import joining
 
@@ -44,7 +45,8 @@ def _record_on_cuda(run: Step) -> Step:
         for _ in range(WARM_UP_STEPS):
             run()
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
+    # Torch's own stream for captures is on whichever device the process first captured on.
+    with torch.cuda.graph(graph, stream=side):
         outputs = run()
 
     def replay() -> Any:
@@ -69,6 +71,7 @@ class CapturedStep:
         self._reads -= {key for module in step.modules() for key in getattr(module, "out_keys", ())}
 
     def __call__(self, state: TensorDictBase) -> Any:
+        refusals.raise_any()
         worlds = {key for key in state.keys(True, True) if joining.is_key(key if isinstance(key, str) else key[-1])}
         for key in (self._reads | worlds) - self._inputs.keys():
             if state.get(key, None) is not None:

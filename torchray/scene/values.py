@@ -22,6 +22,7 @@ COLUMNS = {
     "shown": slice(layout.VALUE_SHOWN, layout.VALUE_WORDS),
 }
 _DTYPES = {"mesh": torch.int64, "field": torch.int64, "visible": torch.bool}
+LENGTHS = f"must be finite, in metres, and at most {layout.MAX_LENGTH:g}"
 KINDS_WITH = {"size": tuple(SIZES), "mesh": ("mesh",), "field": ("hfield",)}
 
 
@@ -70,10 +71,8 @@ def fit(name: str, value: Any, rows: Tensor, scene: Description, geoms: tuple[in
     return given.to(rows.device, torch.float32).reshape(*shape, width)
 
 
-def check(name: str, values: Tensor, scene: Description, geoms: tuple[int, ...], slots: Tensor) -> None:
-    """Raises where the kernels would hide the geom."""
-    if name == "visible":
-        return
+def judge(name: str, values: Tensor, scene: Description, slots: Tensor) -> tuple[Tensor, str]:
+    """Where the kernels would not hide the geom, and the rule."""
     if name == "size":
         usable, rule = _usable_sizes(values, slots), "sizes are finite and positive"
     elif name == "pos":
@@ -87,6 +86,10 @@ def check(name: str, values: Tensor, scene: Description, geoms: tuple[int, ...],
     else:
         count, what = (len(scene.meshes), "meshes") if name == "mesh" else (len(scene.fields), "fields")
         usable, rule = (values[..., 0] >= 0) & (values[..., 0] < count), f"the scene has {count} {what}"
+    return usable, rule
+
+
+def check(name: str, values: Tensor, scene: Description, geoms: tuple[int, ...], usable: Tensor, rule: str) -> None:
     if not usable.all():
         row, column = (~usable).nonzero()[0].tolist()
         bad, geom = values.expand(*usable.shape, -1)[row, column].tolist(), geoms[column]
@@ -112,4 +115,4 @@ def _usable_sizes(size: Tensor, slots: Tensor) -> Tensor:
 
 def check_lengths(name: str, values: Tensor) -> None:
     if values.numel() and not all(abs(end) <= layout.MAX_LENGTH for end in values.aminmax()):
-        raise TorchrayError(f"{name} must be finite, in metres, and at most {layout.MAX_LENGTH:g}")
+        raise TorchrayError(f"{name} {LENGTHS}")

@@ -1,5 +1,6 @@
 """The part of a scene that can change, and the writes to it."""
 
+import math
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import limits, rotations
+from torchray import limits, refusals, rotations
 from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.module import DeviceModule, by_row
@@ -164,6 +165,17 @@ class Variables(DeviceModule):
         chosen = resolve_rows(rows, self.num_envs, self.device)
         return chosen, mask_of(chosen, self.num_envs)
 
+    def _checks_at_once(self, mask: Tensor, *write: Any) -> bool:
+        """A GPU is waited for in the first write of each kind, where a mistake in a program shows."""
+        if refusals.can_ask(mask):
+            return True
+        refusals.raise_any()
+        key = "written", self.device, *write
+        first = key not in self.lists
+        if first:
+            self.keep(key, True)
+        return first and not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
     def set_geom(self, geoms: tuple[int, ...], rows: Rows, values: Mapping[str, Any]) -> None:
         (encoded, slots, words), (chosen, mask) = self._slots(geoms), self._chosen(rows)
         scene = self.encoding.description
@@ -172,12 +184,19 @@ class Variables(DeviceModule):
             self.check_placed(placed)
             self._placed |= placed
         fitted = {name: given_values.fit(name, value, chosen, scene, geoms) for name, value in values.items()}
-        if mask.is_cpu and chosen.dtype == torch.bool:
+        at_once = self._checks_at_once(mask, geoms, *values)
+        if at_once and chosen.dtype == torch.bool:
             chosen = mask.nonzero()[:, 0]
             fitted = {name: value[chosen] if len(value) > 1 else value[: len(chosen)] for name, value in fitted.items()}
         for name, value in fitted.items():
-            if mask.is_cpu:
-                given_values.check(name, value, scene, geoms, encoded.slots[slots])
+            if name != "visible":
+                records = encoded.slots[slots]
+                usable, rule = given_values.judge(name, value, scene, records)
+                if at_once:
+                    given_values.check(name, value, scene, geoms, usable, rule)
+                else:
+                    usable = usable | ~mask[:, None] if chosen.dtype == torch.bool else usable
+                    refusals.send(name, rule, usable, records[:, layout.GEOM_ID], value)
         for name, value in fitted.items():
             store = encoded.values[..., COLUMNS[name]]
             value = value + len(scene.meshes) if name == "field" else value
@@ -200,16 +219,29 @@ class Variables(DeviceModule):
                 )
 
     def set_shape(self, geom: int, rows: Rows, numbers: Any, *, by_user: bool = True) -> None:
-        """Heights or vertices. A user's are checked on the CPU, and shown; other unusable ones hide the geom."""
+        """Heights or vertices. A user's are checked, and shown; a simulator's unusable ones hide the geom."""
         shape, name = self.shape_of[geom], "vertices" if geom in self.deformed else "heights"
         chosen, mask = self._chosen(rows)
         given = given_values.tensor(name, numbers, torch.float32).to(self.device)
         fitted = fit_rows(name, given, chosen, shape.size)
         if mask.is_cpu and chosen.dtype == torch.bool and rows is not None:
             chosen, fitted = mask.nonzero()[:, 0], fitted[mask]
-        alike = rows is None and given.numel() == np.prod(shape.size)
-        if by_user and mask.is_cpu:
-            given_values.check_lengths(name, given if rows is None else fitted)
+        alike = rows is None and given.numel() == math.prod(shape.size)
+        if by_user and self._checks_at_once(mask, geom):
+            given_values.check_lengths(
+                name, given if rows is None else fitted[mask] if chosen.dtype == torch.bool else fitted
+            )
+        elif by_user:
+            largest = given.reshape(-1, math.prod(shape.size)).abs().amax(1, keepdim=True)
+            usable = largest <= layout.MAX_LENGTH
+            usable = usable | ~mask[:, None] if chosen.dtype == torch.bool else usable
+            refusals.send(
+                name,
+                f"they {given_values.LENGTHS}",
+                usable,
+                chosen.new_full((1,), geom, dtype=torch.int32),
+                largest[..., None],
+            )
         if len(shape.values) < self.num_envs and not alike:
             self._spread(geom)
         assert self.encoded is not None

@@ -88,7 +88,7 @@ def encode_meshes(meshes: Sequence[tuple[Array, Array]]) -> tuple[Surfaces, Orig
     links, members = np.zeros(len(trees.left), int), items[members]
     links[leaves] = wide.link(layout.BLOCK_LINES * np.arange(len(leaves)), layout.TRIANGLES)
     origins = Origins(np.concatenate([faces for _, faces in meshes]), pieces, members, np.empty((0, 9), int))
-    return _with_nodes(_blocks(triangles.take(members, axis=0), face_ids[members]), trees, links, 0, shape), origins
+    return _with_nodes(_blocks(triangles, face_ids, members), trees, links, 0, shape), origins
 
 
 def _leaves(boxes: Array, tree_of: Array) -> tuple[binary.BinaryTrees, Array, Array]:
@@ -130,7 +130,7 @@ def encode_field(field: Field, first_line: int) -> tuple[Surfaces, Origins]:
         wide.link(first_line + np.arange(len(patches)), layout.PATCH),
         wide.link(first_line + len(patches) + layout.BLOCK_LINES * np.arange(len(members)), layout.TRIANGLES),
     ]
-    leaves = np.concatenate([patches, _blocks(triangles[members], np.where(part[members] <= TOP, 0, -1))])
+    leaves = np.concatenate([patches, _blocks(triangles, np.where(part <= TOP, 0, -1), members)])
     surface = _with_nodes(leaves, binary.refit(trees, boxes), links, first_line, trees)
     if not len(coarse):
         root = surface.lines[len(leaves) :].reshape(-1)
@@ -157,9 +157,11 @@ def _boxes(points: Array) -> Array:
     return np.concatenate([by_point.min(0), -by_point.max(0)])
 
 
-def _blocks(triangles: Array, face_ids: Array) -> Array:
-    rows = triangles.reshape(-1, layout.WIDTH, 9).transpose(0, 2, 1).view(np.int32)
-    return np.concatenate([rows, face_ids[:, None].astype(np.int32)], axis=1).reshape(-1, layout.LINE)
+def _blocks(triangles: Array, face_ids: Array, members: Array) -> Array:
+    rows = triangles.take(members, axis=0).reshape(-1, layout.WIDTH, 9).transpose(0, 2, 1).view(np.int32)
+    ids, later = face_ids[members].astype(np.int32), members[:, 1:]
+    ids[:, 1:][(later == members[:, :1]) | (later == members[:, :-1])] = layout.SPARE
+    return np.concatenate([rows, ids[:, None]], axis=1).reshape(-1, layout.LINE)
 
 
 def _patches(x: Array, y: Array, z: Array) -> tuple[Array, Array, Array]:

@@ -1,25 +1,26 @@
-"""Places in the world, ahead of a cast, the moving geoms (their boxes, then their records) and the mounts."""
+"""Places in the world, ahead of a cast, the moving geoms and the mounts.
+
+An environment has room for whole groups of geoms. It holds their boxes, their records, and each group's box.
+"""
 
 from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
+from torchray_kernels.triton.arguments import Strided, is_given, kernel, load_pose, load_quaternion, load_vector
 from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.machine import bits_of, load_words
 from torchray_kernels.triton.vectors import (
     Quaternion,
-    Strided,
+    Vector,
     absolute,
-    bits_of,
+    any_lane,
     choose,
     cross,
     dot,
     inverse_rotation_of,
     largest,
-    load_pose,
-    load_quaternion,
-    load_vector,
-    load_words,
     plus,
     pose_of,
     put_words,
@@ -30,17 +31,26 @@ from torchray_kernels.triton.vectors import (
 
 # The geom table, the environment's placed boxes, the room for them, and its variants.
 World: TypeAlias = tl.tuple
-# A centre, half extents, how many geoms the environment has placed, and a spare word.
+# A centre, half extents, how many geoms the environment has placed, and the geom's GEOM_OVAL.
 BOX_WORDS = tl.constexpr(8)
 BOX_COUNT = tl.constexpr(6)
-PLACED_WORDS = tl.constexpr(BOX_WORDS + layout.GEOM_END)
+BOX_OVAL = tl.constexpr(7)
+GROUP = tl.constexpr(32)
+GROUP_WORDS = tl.constexpr(GROUP * (BOX_WORDS + layout.GEOM_END) + BOX_WORDS)
+# With no more geoms than this, a test of their groups would save nothing.
+FEWEST_GROUPED = tl.constexpr(2 * GROUP)
 # A position and a quaternion.
 POSE_WORDS = tl.constexpr(7)
 
 
 @triton.jit
 def placed_boxes(placed: tl.tensor, env: tl.tensor, count: tl.tensor) -> tl.tensor:
-    return placed + env.to(tl.int64) * count * PLACED_WORDS
+    return placed + env.to(tl.int64) * ((count >> 5) * GROUP_WORDS)
+
+
+@triton.jit
+def group_boxes(boxes: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return placed_record(boxes, count, count)
 
 
 @triton.jit
@@ -63,45 +73,69 @@ def record_of(world: World, key: tl.tensor, own: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def world_of(geoms: tl.tensor, placed: tl.tensor, variants: Strided, env: tl.tensor, count: tl.tensor) -> World:
+def variants_of(variants: tl.tensor, rows: tl.tensor, env: tl.tensor) -> tl.tensor:
+    return variants + env.to(tl.int64) * rows * layout.GEOM_WORDS
+
+
+@triton.jit
+def world_of(
+    geoms: tl.tensor, placed: tl.tensor, variants: tl.tensor, rows: tl.tensor, env: tl.tensor, count: tl.tensor
+) -> World:
     own = geoms
     if variants is not None:
-        own = variants[0] + env.to(tl.int64) * variants[1]
+        own = variants_of(variants, rows, env)
     return geoms, placed_boxes(placed, env, count), count, own
 
 
-@triton.jit(do_not_specialize=["envs", "count"])
+@triton.jit
+def put_groups(boxes: tl.tensor, centre: Vector, half: Vector, mask: tl.tensor, first: tl.tensor) -> None:
+    """The first lane of each group writes its box. Hidden geoms are inside out, and widen nothing."""
+    shape: tl.constexpr = (mask.shape[0] // GROUP, GROUP)
+    for axis in tl.static_range(3):
+        low = tl.min(tl.reshape(tl.where(mask, centre[axis] - half[axis], layout.HUGE), shape), 1, keep_dims=True)
+        high = tl.max(tl.reshape(tl.where(mask, centre[axis] + half[axis], -layout.HUGE), shape), 1, keep_dims=True)
+        reach = 0.5 * (high - low) + layout.PADDING * tl.maximum(tl.abs(low), tl.abs(high))
+        at = tl.reshape(boxes + axis, shape)
+        tl.store(at, bits_of(0.5 * (low + high)), tl.reshape(first, shape))
+        tl.store(at + 3, bits_of(reach), tl.reshape(first, shape))
+
+
+@kernel("placed")
 def place(
     placed: tl.tensor,
     geoms: tl.tensor,
     moving: tl.tensor,
+    variants: tl.tensor,
+    variant_rows: tl.tensor,
     body_pos: Strided,
     body_quat: Strided,
-    variants: Strided,
     kept: tl.tensor,
     envs: tl.tensor,
+    geom_count: tl.tensor,
     count: tl.tensor,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`kept` is what `culling` lists, or None for all."""
+    """`kept` is what `culling` lists, or null for all. `count` is the room of an environment."""
     item = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    exists = item // count < envs
     env, index = tl.minimum(item // count, envs - 1), (item % count).to(tl.int32)
-    entry, found = moving + index * layout.MOVING_WORDS, tl.zeros_like(index) + count
-    if kept is not None:
-        found = tl.load(kept + env * (count + 1))
-        entry = moving + tl.load(kept + env * (count + 1) + 1 + index, index < found, 0) * layout.MOVING_WORDS
-        exists &= index < tl.maximum(found, 1)
+    found, listed = tl.zeros_like(index) + geom_count, tl.minimum(index, geom_count - 1)
+    if is_given(kept):
+        found = tl.load(kept + env * (geom_count + 1))
+        listed = tl.load(kept + env * (geom_count + 1) + 1 + index, index < found, 0)
+    # The first box says how many there are, even if there are none.
+    exists = (item // count < envs) & (index < tl.maximum(found, 1))
+    if not any_lane(exists):
+        return
+    entry = moving + listed * layout.MOVING_WORDS
     row, body = tl.load(entry + layout.MOVING_SOURCE), tl.load(entry + layout.MOVING_BODY)
-    source = geoms + tl.maximum(row, 0) * layout.GEOM_WORDS
-    if variants is not None:
-        source = tl.where(row < 0, variants[0] + (env * variants[1] + ~row * layout.GEOM_WORDS), source)
+    source = variants_of(variants, variant_rows, env) + ~row * layout.GEOM_WORDS
+    source = tl.where(row < 0, source, geoms + row * layout.GEOM_WORDS)
     record = load_words(source, layout.GEOM_WORDS)
     seen, fixed = bits_of(record[layout.GEOM_HIDDEN]) == 0, body < 0
     zero = tl.zeros((BLOCK,), tl.float32)
     turn, shift = ((zero + 1.0, zero, zero), (zero, zero + 1.0, zero), (zero, zero, zero + 1.0)), (zero, zero, zero)
-    if body_pos is not None:
+    if is_given(body_pos[0]):
         rows, position, good = load_pose(body_pos, body_quat, env, tl.maximum(body, 0))
         seen &= fixed | good
         turn = choose(fixed, turn[0], rows[0]), choose(fixed, turn[1], rows[1]), choose(fixed, turn[2], rows[2])
@@ -122,8 +156,12 @@ def place(
     reach = rotate((absolute(rows[0]), absolute(rows[1]), absolute(rows[2])), sizes)
     padding = layout.PADDING * largest(plus(absolute(centre), reach))
     half = choose(seen, plus(reach, (padding, padding, padding)), (-layout.HUGE, -layout.HUGE, -layout.HUGE))
-    box = choose(seen, centre, (0.0, 0.0, 0.0)) + half + (found.to(tl.float32, bitcast=True), zero)
+    centre = choose(seen, centre, (0.0, 0.0, 0.0))
+    box = centre + half + (found.to(tl.float32, bitcast=True), record[layout.GEOM_OVAL])
     put_words(boxes + index * BOX_WORDS, box, BOX_WORDS, exists)
+    if count > FEWEST_GROUPED:
+        groups = group_boxes(boxes, count) + index // GROUP * BOX_WORDS
+        put_groups(groups, centre, half, exists, exists & (index % GROUP == 0))
 
 
 @triton.jit
@@ -133,7 +171,7 @@ def unit_quaternion(quaternion: Quaternion) -> Quaternion:
     return w * by, scale(v, by)
 
 
-@triton.jit(do_not_specialize=["envs", "frames"])
+@kernel()
 def place_mounts(
     poses: tl.tensor,
     frame_pos: Strided,

@@ -12,25 +12,20 @@ Span: TypeAlias = tl.tuple  # where the line enters, where it leaves, and whethe
 
 
 @triton.jit
-def overlap(a: Span, b: Span) -> Span:
-    enter, leave = tl.maximum(a[0], b[0]), tl.minimum(a[1], b[1])
-    return enter, leave, a[2] & b[2] & (enter <= leave)
-
-
-@triton.jit
-def slab(origin: tl.tensor, step: tl.tensor, centre: tl.tensor, half: tl.tensor, slack: tl.tensor) -> Span:
-    """`step` is the inverse of the direction."""
-    reach = half + tl.where(tl.abs(step) > 1.0 / layout.PADDING, slack + 4.0 * layout.ROUNDING * half, 0.0)
+def slab(origin: tl.tensor, step: tl.tensor, centre: tl.tensor, half: tl.tensor, slack: tl.tensor) -> tl.tuple:
+    """Where the line enters and leaves. `step` is the inverse of the direction."""
+    reach = tl.where(tl.abs(step) > 1.0 / layout.PADDING, half + tl.fma(half, 4.0 * layout.ROUNDING, slack), half)
     low, high = (centre - reach - origin) * step, (centre + reach - origin) * step
-    return tl.minimum(low, high), tl.maximum(low, high), tl.full(low.shape, 1, tl.int1)
+    return tl.minimum(low, high), tl.maximum(low, high)
 
 
 @triton.jit
 def box(origin: Vector, step: Vector, centre: Vector, half: Vector, slack: tl.tensor) -> Span:
-    span = slab(origin[0], step[0], centre[0], half[0], slack)
+    enter, leave = slab(origin[0], step[0], centre[0], half[0], slack)
     for axis in tl.static_range(1, 3):
-        span = overlap(span, slab(origin[axis], step[axis], centre[axis], half[axis], slack))
-    return span
+        first, last = slab(origin[axis], step[axis], centre[axis], half[axis], slack)
+        enter, leave = tl.maximum(enter, first), tl.minimum(leave, last)
+    return enter, leave, enter <= leave
 
 
 @triton.jit
@@ -67,10 +62,10 @@ def primitive_span(
     kind: tl.tensor, origin: Vector, direction: Vector, centre: Vector, half: Vector, slack: tl.tensor
 ) -> Span:
     """The centre is zero along the axes in which the shape is round. Ends are found first, to round less."""
-    if kind == layout.BOX:
+    if kind >= layout.BOX:
         step = inverse(direction[0]), inverse(direction[1]), inverse(direction[2])
         enter, leave, met = box(origin, step, centre, half, slack)
-    elif kind == layout.PLANE:
+    elif kind <= layout.PLANE:
         enter = -origin[2] / direction[2]
         leave = enter
         met = direction[2] < 0
@@ -84,7 +79,9 @@ def primitive_span(
         enter, leave, met = capsule(origin, direction, centre[2], half)
     else:
         ends = slab(origin[2], inverse(direction[2]), centre[2], half[2], slack)
-        enter, leave, met = overlap(tube(origin, direction, half[0]), ends)
+        side = tube(origin, direction, half[0])
+        enter, leave = tl.maximum(side[0], ends[0]), tl.minimum(side[1], ends[1])
+        met = side[2] & (enter <= leave)
     return enter, leave, met
 
 

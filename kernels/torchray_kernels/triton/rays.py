@@ -5,20 +5,17 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from torchray_kernels.triton.arguments import Strided, address, is_given, load_pose, load_vector, number_of
 from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.machine import Words, bits_of
 from torchray_kernels.triton.noise import gaussians
 from torchray_kernels.triton.vectors import (
     Matrix,
-    Strided,
     Vector,
-    Words,
-    address,
-    bits_of,
     choose,
     dot,
+    inverse,
     inverse_rotation_of,
-    load_pose,
-    load_vector,
     minus,
     normalised,
     plus,
@@ -28,11 +25,11 @@ from torchray_kernels.triton.vectors import (
     vector_at,
 )
 
-Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, the geom passed
+Ray: TypeAlias = tl.tuple  # origin, unit direction, near limit, the geom passed, and whether it culls back faces
 # Distance, geom id, the geom's key, and a leaf's link with the slot in three more bits, or 0 on a primitive.
 # A lane with no ray to cast has a negative distance, and so enters no box.
 Best: TypeAlias = tl.tuple
-# The keys and their strides, then the deviations of origins and of directions. Triton 3.6 cannot nest the keys' tuple.
+# The strided keys, then the deviations of origins and of directions; or None, since it is much to compile.
 Jitter: TypeAlias = tl.tuple
 NOTHING = tl.constexpr(2**31 - 1)
 
@@ -56,16 +53,40 @@ def load_given(origins: Strided, directions: Strided, env: tl.tensor, index: tl.
 
 
 @triton.jit
+def through_lens(direction: Vector, lens: Strided, env: tl.tensor) -> tuple[Vector, tl.tensor]:
+    """Also its cosine."""
+    zoom, left, up = load_vector(lens, env, 0, 0)
+    x, y, z = direction
+    bent = normalised((x, tl.fma(zoom, y, left * x), tl.fma(zoom, z, up * x)))
+    return bent, dot(bent, load_vector(lens, env, 0, 3))
+
+
+@triton.jit
+def stretch_of(cosine: tl.tensor) -> tl.tensor:
+    """From a depth to a range."""
+    return tl.where(cosine < 1.0, inverse(cosine), 1.0)
+
+
+@triton.jit
 def jittered(
     origin: Vector, direction: Vector, jitter: Jitter, env: tl.tensor, number: tl.tensor
 ) -> tuple[Vector, Vector]:
-    key, origin_deviation, direction_deviation = address(jitter, env, 0), jitter[4], jitter[5]
-    a, b = tl.load(key), tl.load(key + jitter[3])
+    key, origin_deviation, direction_deviation = address(jitter, env, 0), jitter[5], jitter[6]
+    a, b = tl.load(key), tl.load(key + number_of(jitter, 4))
     if origin_deviation != 0:
         origin = plus(origin, scale(gaussians(a, b, 6 * number), origin_deviation))
     if direction_deviation != 0:
         direction = plus(normalised(direction), scale(gaussians(a, b, 6 * number + 3), direction_deviation))
     return origin, direction
+
+
+@triton.jit
+def as_unit(origin: Vector, direction: Vector) -> tuple[Vector, Vector, tl.tensor]:
+    """Also whether the ray is good. A bad one is zeroed."""
+    length = tl.sqrt_rn(dot(direction, direction))
+    good = (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
+    unit = tl.div_rn(direction[0], length), tl.div_rn(direction[1], length), tl.div_rn(direction[2], length)
+    return choose(good, origin, (0.0, 0.0, 0.0)), choose(good, unit, (0.0, 0.0, 0.0)), good
 
 
 @triton.jit
@@ -76,34 +97,27 @@ def load_ray(
     frame_quat: Strided,
     lens: Strided,
     jitter: Jitter,
+    heading: tl.tensor,
     env: tl.tensor,
     frame: tl.tensor,
     index: tl.tensor,
     rays: tl.tensor,
-    heading: tl.constexpr,
 ) -> tuple[Vector, Vector, tl.tensor, tl.tensor]:
-    """An origin and a unit direction in the world frame, its cosine, and whether it is good. A bad ray is zeroed."""
+    """An origin and a unit direction in the world frame, its cosine, and whether it is good."""
     origin, direction = load_given(origins, directions, env, index)
     cosine = tl.full(index.shape, 1.0, tl.float32)
-    if lens is not None:
-        zoom, left, up = load_vector(lens, env, 0, 0)
-        x, y, z = direction
-        direction = normalised((x, tl.fma(zoom, y, left * x), tl.fma(zoom, z, up * x)))
-        cosine = dot(direction, load_vector(lens, env, 0, 3))
+    if is_given(lens[0]):
+        direction, cosine = through_lens(direction, lens, env)
     if jitter is not None:
         origin, direction = jittered(origin, direction, jitter, env, frame * rays + index)
-    if frame_pos is not None:
+    if is_given(frame_pos[0]):
         turn, shift, good_frame = load_pose(frame_pos, frame_quat, env, frame)
-        if heading:
+        if heading != 0:
             turn = heading_of(turn)
-        origin, direction = (
-            plus(rotate(turn, origin), shift),
-            scale(rotate(turn, direction), tl.where(good_frame, 1.0, 0.0)),
-        )
-    length = tl.sqrt_rn(dot(direction, direction))
-    good = (length > 0) & (length < layout.HUGE) & (size_of(origin) <= layout.MAX_LENGTH)
-    unit = tl.div_rn(direction[0], length), tl.div_rn(direction[1], length), tl.div_rn(direction[2], length)
-    return choose(good, origin, (0.0, 0.0, 0.0)), choose(good, unit, (0.0, 0.0, 0.0)), cosine, good
+        origin = plus(rotate(turn, origin), shift)
+        direction = scale(rotate(turn, direction), tl.where(good_frame, 1.0, 0.0))
+    origin, direction, good = as_unit(origin, direction)
+    return origin, direction, cosine, good
 
 
 @triton.jit
@@ -113,10 +127,10 @@ def in_frame_of(record: Words, ray: Ray) -> tuple[Vector, Vector]:
 
 
 @triton.jit
-def near_for(record: Words, ray: Ray, hops: tl.constexpr) -> tl.tensor:
+def near_for(record: Words, ray: Ray, named: tl.constexpr) -> tl.tensor:
     """A ray that has passed a geom at its near limit meets only higher ids there."""
     near = ray[2]
-    if hops:
+    if named:
         geom = bits_of(record[layout.GEOM_ID])
         gap = tl.where(ray[3] == geom, tl.maximum(near * layout.PADDING, layout.HOP_GAP), 0.0)
         near += tl.where(geom < ray[3], near * layout.NEXT_FLOAT + layout.TINY, gap)

@@ -6,19 +6,18 @@ Its lanes pass results to each other through memory, so a barrier ends each pass
 import triton
 import triton.language as tl
 
+from torchray_kernels.triton.arguments import kernel
 from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.machine import Words, bits_of
 from torchray_kernels.triton.splitting import order_slots, sort_items
 from torchray_kernels.triton.vectors import (
     Vector,
-    Words,
     absolute,
-    bits_of,
     choose,
     dot,
     inverse_rotation_of,
     largest,
     line_start,
-    load_words,
     minus,
     plus,
     pose_of,
@@ -29,6 +28,7 @@ from torchray_kernels.triton.vectors import (
     rotation_of,
     scale,
     vector_at,
+    words_in,
 )
 
 
@@ -141,7 +141,7 @@ def floats(pointer: tl.tensor) -> Vector:
 def put_records(
     records: tl.tensor, values: tl.tensor, slots: tl.tensor, bank: tl.tensor, env: tl.tensor, mask: tl.tensor
 ) -> None:
-    slot, pos = load_words(slots, layout.GEOM_WORDS), floats(values + layout.VALUE_POS)
+    slot, pos = words_in(slots, layout.GEOM_WORDS), floats(values + layout.VALUE_POS)
     turn, _, good = pose_of(pos, (tl.load(values + layout.VALUE_QUAT), floats(values + layout.VALUE_QUAT + 1)))
     anchor, zero = rotation_of(slot), (0.0, 0.0, 0.0)
     position = plus(vector_at(slot, layout.GEOM_POSITION, 1), choose(good, rotate(anchor, pos), zero))
@@ -150,7 +150,7 @@ def put_records(
     known = (surface >= bits_of(slot[layout.SLOT_FIRST])) & (surface < bits_of(slot[layout.SLOT_END]))
     row = tl.where(known, tl.where(known, surface, 0.0).to(tl.int32), bits_of(slot[layout.SLOT_FIRST]))
     copies = tl.load(bank + row * layout.GEOM_WORDS + layout.BANK_COPIES)
-    entry = load_words(bank + tl.where(copies != 0, copies + env, row) * layout.GEOM_WORDS, layout.GEOM_WORDS)
+    entry = words_in(bank + tl.where(copies != 0, copies + env, row) * layout.GEOM_WORDS, layout.GEOM_WORDS)
     half, usable = primitive_half(slot, floats(values + layout.VALUE_SIZE))
     half = choose(is_surface, vector_at(entry, layout.GEOM_HALF, 1), half)
     centre = choose(is_surface, vector_at(entry, layout.GEOM_CENTRE, 1), zero)
@@ -183,7 +183,7 @@ def record_bounds(record: Words) -> tuple[Vector, Vector]:
 
 @triton.jit
 def hang(variants: tl.tensor, bottom: tl.tensor, row: tl.tensor, place: tl.tensor, mask: tl.tensor) -> None:
-    record = load_words(variants + row * layout.GEOM_WORDS, layout.GEOM_WORDS)
+    record = words_in(variants + row * layout.GEOM_WORDS, layout.GEOM_WORDS)
     slot = variants + (bottom + place // layout.WIDTH * layout.NODE_WORDS + place % layout.WIDTH)
     shown, bounds, empty = bits_of(record[layout.GEOM_HIDDEN]) == 0, record_bounds(record), nothing(row)
     put_box(slot, choose(shown, bounds[0], empty[0]), choose(shown, bounds[1], empty[1]), mask)
@@ -210,7 +210,7 @@ def rebuild(
     first = tl.zeros_like(leaves)
     while first < leaves:
         index = tl.minimum(first + tl.arange(0, block), leaves - 1)
-        low, high = record_bounds(load_words(variants + (records + index) * layout.GEOM_WORDS, layout.GEOM_END))
+        low, high = record_bounds(words_in(variants + (records + index) * layout.GEOM_WORDS, layout.GEOM_END))
         centre = scale(plus(low, high), 0.5)
         tl.store(items + index, index)
         for axis in tl.static_range(3):
@@ -228,7 +228,7 @@ def rebuild(
     tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["slot_count", "depth", "count", "leaves"])
+@kernel("all_variants")
 def refit_geoms(
     all_variants: tl.tensor,
     values: tl.tensor,
@@ -278,7 +278,7 @@ def refit_geoms(
         order_slots(variants, records * layout.GEOM_WORDS // layout.NODE_WORDS, BLOCK)
 
 
-@triton.jit(do_not_specialize=["value_count", "words", "depth", "first_line"])
+@kernel()
 def refit_surface(
     surfaces: tl.tensor,
     values: tl.tensor,

@@ -3,15 +3,14 @@
 import triton
 import triton.language as tl
 
+from torchray_kernels.triton.arguments import Strided, load_quaternion, load_vector
 from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.machine import Words, bits_of
 from torchray_kernels.triton.primitives import primitive_normal
-from torchray_kernels.triton.triangles import corner_of
+from torchray_kernels.triton.triangles import block_corner, patch_triangle
 from torchray_kernels.triton.vectors import (
-    Strided,
     Vector,
-    Words,
     any_lane,
-    bits_of,
     choose,
     cross,
     dot,
@@ -19,8 +18,6 @@ from torchray_kernels.triton.vectors import (
     inverse_rotation_of,
     largest,
     line_start,
-    load_quaternion,
-    load_vector,
     minus,
     normalised,
     plus,
@@ -34,11 +31,11 @@ from torchray_kernels.triton.vectors import (
 
 
 @triton.jit
-def put_vector(output: tl.tensor, at: tl.tensor, a: Vector, mask: tl.tensor, env: tl.tensor, plane: tl.tensor) -> None:
+def put_vector(output: tl.tensor, at: tl.tensor, a: Vector, env: tl.tensor, plane: tl.tensor) -> None:
     """`plane` is the length of each coordinate's row, or zero if they lie side by side."""
     first = output + tl.where(plane == 0, 3 * at, at + 2 * env * plane)
     for axis in tl.static_range(3):
-        tl.store(first + axis * tl.maximum(plane, 1), a[axis], mask)
+        tl.store(first + axis * tl.maximum(plane, 1), a[axis])
 
 
 @triton.jit
@@ -93,9 +90,13 @@ def normal_of(lines: tl.tensor, record: Words, triangle: tl.tensor, point: Vecto
     x, y, z = primitive_normal(bits_of(record[layout.GEOM_KIND]), offset, vector_at(record, layout.GEOM_HALF, 1))
     if any_lane(triangle != 0):
         link, slot = triangle >> 3, triangle & 7
-        leaf, is_patch = lines + line_start(link), (link & layout.TAG_MASK) != layout.TRIANGLES
-        a = corner_of(leaf, is_patch, slot, 0)
-        flat = cross(minus(corner_of(leaf, is_patch, slot, 1), a), minus(corner_of(leaf, is_patch, slot, 2), a))
+        is_patch = (link & layout.TAG_MASK) == layout.PATCH
+        a, b, c = patch_triangle(lines + line_start(link), slot)
+        block = lines + line_start(tl.where(is_patch, 0, link))
+        rows = block, block + layout.WIDTH, block + 2 * layout.WIDTH
+        a = choose(is_patch, a, block_corner(rows, slot, 0))
+        b, c = choose(is_patch, b, block_corner(rows, slot, 1)), choose(is_patch, c, block_corner(rows, slot, 2))
+        flat = cross(minus(b, a), minus(c, a))
         x, y, z = choose(triangle != 0, flat, (x, y, z))
     normal = rotate(rotation_of(record), (x, y, z))
     normal = choose(largest(normal) > 1.0e-30, scale(normal, 1.0 / largest(normal)), direction)

@@ -8,26 +8,29 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from torchray_kernels.triton import counting
 from torchray_kernels.triton.constants import layout
-from torchray_kernels.triton.counting import tally
-from torchray_kernels.triton.lanes import move_on, nodes_are_next, open_nodes, start_lanes
-from torchray_kernels.triton.packets import WARP, beam_of, packet_goes_on, start_packet, step_packet
+from torchray_kernels.triton.grid import walk_grid
+from torchray_kernels.triton.lanes import walk_lanes
+from torchray_kernels.triton.machine import Words, bits_of, in_place, load_words, reciprocal
+from torchray_kernels.triton.packets import WARP
 from torchray_kernels.triton.placing import World, record_of
 from torchray_kernels.triton.rays import NOTHING, Best, Ray, in_frame_of, near_for
-from torchray_kernels.triton.triangles import meet_leaves, sight_of
+from torchray_kernels.triton.triangles import sight_of
 from torchray_kernels.triton.vectors import (
-    Words,
+    Vector,
     absolute,
     any_lane,
-    bits_of,
-    enters_box,
+    cross,
+    dot,
+    gap_to_box,
     largest,
-    load_words,
     lowest_bit,
+    minus,
     order_key,
     plus,
+    size_of,
     slopes_of,
+    times,
     vector_at,
 )
 
@@ -36,15 +39,36 @@ Queue: TypeAlias = tl.tuple
 
 
 @triton.jit
-def enqueue(queue: Queue, key: tl.tensor, record: Words, ray: Ray, mask: tl.tensor, far: tl.tensor) -> Queue:
-    """For the rays that enter the geom's own box, which is tighter than its box in the world."""
+def through_oval(origin: Vector, direction: Vector, half: Vector, size: tl.tensor) -> tl.tensor:
+    """The lines that pass through a mesh's ellipsoid, which has about half the outline of its box."""
+    fat = layout.OVAL_SLACK * largest(half)
+    squeeze = reciprocal(half[0] + fat), reciprocal(half[1] + fat), reciprocal(half[2] + fat)
+    origin, direction = times(origin, squeeze), times(direction, squeeze)
+    moment, radius = cross(origin, direction), tl.fma(size_of(origin), 4.0 * layout.PADDING, size)
+    return ~(radius * radius * dot(direction, direction) < dot(moment, moment))
+
+
+@triton.jit
+def enqueue(
+    queue: Queue,
+    key: tl.tensor,
+    record: Words,
+    oval: tl.tensor,
+    origin: Vector,
+    direction: Vector,
+    mask: tl.tensor,
+    near: tl.tensor,
+    far: tl.tensor,
+) -> Queue:
+    """For the rays that enter the geom's own bounds, which are tighter than its box in the world."""
     keys, waiting, length = queue
-    origin, direction = in_frame_of(record, ray)
     centre, half = vector_at(record, layout.GEOM_CENTRE, 1), vector_at(record, layout.GEOM_HALF, 1)
     padding = layout.PADDING * largest(plus(absolute(centre), half))
-    mask &= enters_box(slopes_of(origin, direction), ray[2], far, centre, plus(half, (padding, padding, padding)))
-    keys = tl.where(tl.arange(0, WARP) == length, tl.max(tl.where(mask, key, -NOTHING), 0), keys)
-    return keys, waiting | (mask.to(tl.int32) << length), length + any_lane(mask).to(tl.int32)
+    mask &= gap_to_box(slopes_of(origin, direction), near, far, centre, plus(half, (padding, padding, padding))) < 0
+    if oval != 0:
+        mask &= through_oval(minus(origin, centre), direction, half, oval)
+    keys = tl.where(in_place(tl.arange(0, WARP)) == length, key, keys)
+    return keys, waiting | (mask.to(tl.int32) << length), length + tl.max(mask.to(tl.int32), 0)
 
 
 @triton.jit
@@ -53,55 +77,38 @@ def take_turn(
     world: World,
     keys: tl.tensor,
     waiting: tl.tensor,
+    unsettled: tl.tensor,
     ray: Ray,
     best: Best,
     patience: tl.tensor,
-    width: tl.tensor,
-    counts: tl.tensor,
-    mode: tl.constexpr,
-    span: tl.constexpr,
-    cull: tl.constexpr,
-    hops: tl.constexpr,
     named: tl.constexpr,
     own: tl.constexpr,
-) -> tuple[tl.tensor, Best]:
-    """Walks the first surface that each lane waits for. Idle lanes read the first key, which is always a surface's."""
+) -> tuple[tl.tensor, tl.tensor, Best]:
+    """Walks the first surface that each lane waits for. Idle lanes read the first key, which is always a surface's.
+
+    A lane that a walk over a grid leaves `unsettled` goes on waiting, and the next turn is in the tree.
+    """
     mask = waiting != 0
-    if mode != "own":
-        mask &= lowest_bit(waiting) == tl.min(tl.where(mask, lowest_bit(waiting), WARP), 0)
-    tally(counts, counting.TURN, mask)
     key = tl.gather(keys, tl.where(mask, lowest_bit(waiting), 0), 0)
-    waiting = tl.where(mask, waiting & (waiting - 1), waiting)
     record = load_words(record_of(world, key, own), layout.GEOM_END)
     origin, direction = in_frame_of(record, ray)
-    near, geom = near_for(record, ray, hops), bits_of(record[layout.GEOM_ID])
-    root = tl.where(mask, bits_of(record[layout.GEOM_ROOT]), layout.EMPTY)
+    near, geom = near_for(record, ray, named), bits_of(record[layout.GEOM_ID])
     slopes = slopes_of(origin, direction)
-    sight = sight_of(origin, direction, slopes[0])
+    sight = sight_of(origin, direction, slopes[0], ray[4])
     nearest = best[0], best[1]
     if named:
         # Only a lower geom wins a tie.
         nearest = best[0], tl.where(geom < best[1], NOTHING, 0)
 
-    if mode == "packet":
-        beam = beam_of(origin, direction, mask, counts)
-        packet = start_packet(tl.max(root, 0) >> layout.TAG_BITS, True)
-        while packet_goes_on(packet):
-            far = tl.where(mask, nearest[0], -1.0)
-            packet, leaf, inside = step_packet(lines, packet, beam, slopes, near, far, counts)
-            if leaf != layout.EMPTY:
-                link = tl.where(inside, leaf, layout.EMPTY)
-                nearest = meet_leaves(lines, link, sight, near, nearest, width, counts, span, cull, named)
+    by_grid, settled = tl.full((), 0, tl.int1), mask
+    if not (unsettled | any_lane(mask & (bits_of(record[layout.GEOM_CELLS]) == 0))):
+        by_grid, settled, nearest = walk_grid(lines, record, origin, direction, mask, sight, near, nearest, named)
+    if by_grid:
+        unsettled = any_lane(mask & ~settled)
     else:
-        order = order_key(direction)
-        walk = start_lanes(root)
-        while any_lane(walk[0] != layout.EMPTY):
-            if nodes_are_next(walk[0], patience):
-                walk, served = open_nodes(lines, walk, slopes, order, near, nearest[0], width, counts)
-            else:
-                served = (walk[0] & layout.TAG_MASK) > layout.NODE
-                nearest = meet_leaves(lines, walk[0], sight, near, nearest, width, counts, span, cull, named)
-            walk = move_on(lines, walk, order, served)
+        unsettled, settled = by_grid, mask
+        root, order = tl.where(mask, bits_of(record[layout.GEOM_ROOT]), layout.EMPTY), order_key(direction)
+        nearest = walk_lanes(lines, root, slopes, order, sight, near, nearest, patience, named)
 
     distance, triangle = nearest
     if named:
@@ -109,4 +116,4 @@ def take_turn(
         best = distance, tl.where(met, geom, best[1]), tl.where(met, key, best[2]), tl.where(met, triangle, best[3])
     else:
         best = distance, triangle, best[2], best[3]
-    return waiting, best
+    return tl.where(settled, waiting & (waiting - 1), waiting), unsettled, best

@@ -6,12 +6,11 @@ import triton
 import triton.language as tl
 
 from torchray_kernels.triton.constants import layout
+from torchray_kernels.triton.machine import Words, bits_of, real_at, reciprocal, with_sign
 
 Vector: TypeAlias = tl.tuple
 Matrix: TypeAlias = tl.tuple
 Quaternion: TypeAlias = tl.tuple  # w, and a vector
-Strided: TypeAlias = tl.tuple
-Words: TypeAlias = tl.tuple
 Slopes: TypeAlias = tl.tuple
 
 
@@ -26,15 +25,11 @@ def reals(pointer: tl.tensor, stride: tl.constexpr) -> Vector:
 
 
 @triton.jit
-def load_words(pointers: tl.tensor, count: tl.constexpr) -> Words:
-    """Each lane's next words, as floats, in loads of 16 bytes. Loads whose words go unused are not compiled."""
+def words_in(pointer: tl.tensor, count: tl.constexpr) -> Words:
+    """As floats. Unlike `load_words`, it sees what the kernel has written."""
     words: Words = ()
-    for first in tl.static_range(0, count, 4):
-        four = real(pointers[:, None] + (first + tl.arange(0, 4))[None, :])
-        even, odd = tl.split(tl.reshape(four, (pointers.shape[0], 2, 2)))
-        a, c = tl.split(even)
-        b, d = tl.split(odd)
-        words = words + (a, b, c, d)
+    for at in tl.static_range(count):
+        words = words + (real(pointer + at),)
     return words
 
 
@@ -49,11 +44,6 @@ def put_words(pointers: tl.tensor, words: Words, count: tl.constexpr, mask: tl.t
 @triton.jit
 def vector_at(words: Words, first: tl.constexpr, stride: tl.constexpr) -> Vector:
     return words[first], words[first + stride], words[first + 2 * stride]
-
-
-@triton.jit
-def bits_of(a: tl.tensor) -> tl.tensor:
-    return a.to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -119,29 +109,6 @@ def negative(a: tl.tensor) -> tl.tensor:
     return a * -1.0
 
 
-COMPILED = tl.constexpr(isinstance(negative, triton.JITFunction))
-
-
-@triton.jit
-def fused(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """a * b + c, rounded once. The interpreter's `tl.fma` rounds the product too."""
-    if COMPILED:
-        result = tl.fma(a, b, c)
-    else:
-        result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
-    return result
-
-
-@triton.jit
-def reciprocal(a: tl.tensor) -> tl.tensor:
-    """What `1.0 / a` compiles to, less six instructions for sizes outside 1e-38 to 1e38."""
-    if COMPILED:
-        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [a], tl.float32, True, 1)
-    else:
-        result = 1.0 / a
-    return result
-
-
 @triton.jit
 def inverse(a: tl.tensor) -> tl.tensor:
     """Finite even at zero, so that a ray in a face's plane makes no NaN."""
@@ -166,35 +133,6 @@ def inverse_rotation_of(record: Words) -> Matrix:
 
 
 @triton.jit
-def columns(a: Vector) -> Vector:
-    return a[0][:, None], a[1][:, None], a[2][:, None]
-
-
-@triton.jit
-def address(source: Strided, env: tl.tensor, item: tl.tensor) -> tl.tensor:
-    """In 64 bits, because a small view may have the strides of a huge tensor."""
-    return source[0] + (tl.cast(env, tl.int64) * source[1] + tl.cast(item, tl.int64) * source[2])
-
-
-@triton.jit
-def load_vector(source: Strided, env: tl.tensor, item: tl.tensor, first_axis: tl.constexpr) -> Vector:
-    stride = tl.cast(source[3], tl.int64)
-    at = address(source, env, item) + first_axis * stride
-    return tl.load(at), tl.load(at + stride), tl.load(at + 2 * stride)
-
-
-@triton.jit
-def load_quaternion(source: Strided, env: tl.tensor, item: tl.tensor, first_axis: tl.constexpr) -> Quaternion:
-    w = tl.load(address(source, env, item) + first_axis * tl.cast(source[3], tl.int64))
-    return w, load_vector(source, env, item, first_axis + 1)
-
-
-@triton.jit
-def load_pose(pos: Strided, quat: Strided, env: tl.tensor, item: tl.tensor) -> tuple[Matrix, Vector, tl.tensor]:
-    return pose_of(load_vector(pos, env, item, 0), load_quaternion(quat, env, item, 0))
-
-
-@triton.jit
 def pose_of(position: Vector, quaternion: Quaternion) -> tuple[Matrix, Vector, tl.tensor]:
     """A rotation, a position, and whether they are good numbers."""
     w = quaternion[0]
@@ -216,8 +154,8 @@ def any_lane(mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def highest_bit(bits: tl.tensor) -> tl.tensor:
-    """Of a byte or a single bit. Read from a float's exponent: the interpreter has no count of leading zeros."""
-    return ((bits_of(bits.to(tl.float32)) >> 23) - 127) & 31
+    """Unless 24 ones lead. It is read from a float's exponent: the interpreter has no count of leading zeros."""
+    return (bits_of(bits.to(tl.uint32).to(tl.float32)) >> 23) - 127
 
 
 @triton.jit
@@ -232,15 +170,9 @@ def line_start(link: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def order_key(direction: Vector) -> tuple[tl.tensor, tl.tensor]:
-    """Which word of a node orders its slots for this direction, and what `slot_at` needs to read it."""
-    descends = direction[2] < 0
-    word = ((direction[0] < 0) ^ descends).to(tl.int32) + 2 * ((direction[1] < 0) ^ descends).to(tl.int32)
-    return layout.NODE_ORDER + word, tl.where(descends, 28, 0)
-
-
-@triton.jit
-def slot_at(order: tl.tensor, flip: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    return (order >> ((4 * rank) ^ flip)) & 7
+    """Which word of a node orders its slots for this direction, and whether it is read backwards."""
+    x, y, z = bits_of(direction[0]), bits_of(direction[1]), bits_of(direction[2])
+    return layout.NODE_ORDER + with_sign(((y ^ z) >> 31) & 1, x ^ z), z < 0
 
 
 @triton.jit
@@ -251,11 +183,28 @@ def slopes_of(origin: Vector, direction: Vector) -> Slopes:
 
 
 @triton.jit
-def enters_box(slopes: Slopes, near: tl.tensor, far: tl.tensor, centre: Vector, half: Vector) -> tl.tensor:
+def gap_to_box(slopes: Slopes, near: tl.tensor, far: tl.tensor, centre: Vector, half: Vector) -> tl.tensor:
+    """Negative if the ray enters the box."""
     step, offset = slopes
-    enter, leave = near, far
+    enter, leave = near, far + layout.TINY
     for axis in tl.static_range(3):
         middle = tl.fma(centre[axis], step[axis], offset[axis])
-        enter = tl.maximum(enter, tl.fma(negative(half[axis]), tl.abs(step[axis]), middle))
+        enter = tl.maximum(enter, tl.fma(half[axis], negative(tl.abs(step[axis])), middle))
         leave = tl.minimum(leave, tl.fma(half[axis], tl.abs(step[axis]), middle))
-    return enter <= leave * (1.0 + layout.PADDING)
+    return tl.fma(leave, -1.0 - layout.PADDING, enter)
+
+
+@triton.jit
+def box_in(slot: tl.tensor) -> tuple[Vector, Vector]:
+    words: tl.tuple = ()
+    for at in tl.static_range(0, layout.NODE_LINKS, layout.WIDTH):
+        words = words + (real_at(slot, at),)
+    return vector_at(words, layout.NODE_CENTRE // layout.WIDTH, 1), vector_at(
+        words, layout.NODE_HALF // layout.WIDTH, 1
+    )
+
+
+@triton.jit
+def enters_slot(slot: tl.tensor, slopes: Slopes, near: tl.tensor, far: tl.tensor) -> tl.tensor:
+    centre, half = box_in(slot)
+    return gap_to_box(slopes, near, far, centre, half) < 0
