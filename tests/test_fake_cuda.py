@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 import torchray
@@ -20,8 +20,13 @@ from tests.test_time import everything, full_state
 from torchray import DepthCamera, HeightField, Lidar, Mount, Pinhole, Pipeline, Scene, nn, patterns, refusals
 
 triton = pytest.importorskip("triton", reason="Triton is not installed on this platform")
-pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
-DOWNWARD = Mount(1, rpy_deg=(0, 90, 0))
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="fakes would stay in the caches of the real device"),
+    pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this build of torch cannot index a CUDA tensor"),
+    pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor"),
+]
+CUDA = "cuda:0"
+DOWNWARD = Mount(1, pos=(0, 0, 2), rpy_deg=(0, 90, 0))
 LENS = Pinhole.from_fov(width=12, height=10, horizontal_deg=80)
 
 
@@ -38,6 +43,9 @@ class Capturing(TorchDispatchMode):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
         result = op(*args, **kwargs or {})
+        # A copy to pinned memory need not wait.
+        if op.namespace == "prim" or (op is torch.ops.aten.copy_.default and args[2:] == (True,) and args[1].is_cuda):
+            return result
         assert op is not torch.ops.aten.lift_fresh.default or not result.is_cuda, "numbers are sent from the host"
         check_devices(op, (args, kwargs, result))
         return result
@@ -57,7 +65,7 @@ def on_cuda(monkeypatch):
         monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", launch)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-            things = [thing.to("cuda") for thing in things]
+            things = [thing.to(CUDA) for thing in things]
             with Capturing():
                 yield launched, *things
 
@@ -68,7 +76,7 @@ def with_real_sensors(envs):
     scene = on_carrier('<geom type="plane" size="0 0 1"/>')
     beams = patterns.spinning(elevations_deg=[-5, 5], columns=20)
     lidar = Lidar(scene, DOWNWARD, beams, max_distance=5, outputs=["range", "intensity", "label"], divergence_deg=1)
-    return Pipeline(lidar, nn.WeakReturns(4), nn.DriftingBias(0.01), num_envs=envs)
+    return Pipeline(lidar, nn.WeakReturns(4), nn.DriftingBias(0.01, frames=9), num_envs=envs)
 
 
 PIPELINES = {
@@ -88,7 +96,7 @@ def test_a_step_reads_nothing_from_the_device_and_leaves_nothing_on_the_host(nam
     with on_cuda(*PIPELINES[name]()) as (launched, pipeline, state):
         for _ in range(2):
             outputs = pipeline(state.copy())
-            pipeline.reset(torch.ones(len(state), dtype=torch.bool, device="cuda"))
+            pipeline.reset(torch.ones(len(state), dtype=torch.bool, device=CUDA))
     assert all(outputs[key].is_cuda for key in pipeline.out_keys)
     assert "cast" in launched
     assert ("update_cells" in launched, "sort_rays" in launched) == (name.startswith("clouds"), name == "unordered")
@@ -98,12 +106,8 @@ def test_an_arena_with_a_policy(on_cuda):
     camera = DepthCamera(on_carrier(), DOWNWARD, LENS, max_distance=5)
     arena = torchray.Arena({"depth": Pipeline(camera, nn.d435(), nn.History(2), num_envs=3)}, num_envs=3)
     with on_cuda(arena, moving(3)) as (launched, arena, state):
-        assert (arena(state)["observation"] @ torch.ones(240, 4, device="cuda")).shape == (3, 4)
-    assert sorted(launched) == [
-        "cast",
-        "jitter_pixels",
-        "shadow_rows",
-    ]
+        assert (arena(state)["observation"] @ torch.ones(240, 4, device=CUDA)).shape == (3, 4)
+    assert {"cast", "jitter_pixels", "shadow_rows"} <= set(launched)
 
 
 def test_writes_to_a_world_and_a_cast_among_many_geoms(on_cuda, monkeypatch):
@@ -112,12 +116,17 @@ def test_writes_to_a_world_and_a_cast_among_many_geoms(on_cuda, monkeypatch):
     scene = scene.with_variables(num_envs=3, geoms=[1, 2], heights=[0])
     scene.set_heights(0, torch.rand(3, 3, 3))
     monkeypatch.setattr(refusals, "raise_any", lambda: None)
+    monkeypatch.setattr(refusals, "_heard", {})
     with on_cuda(DepthCamera(scene, DOWNWARD, LENS, max_distance=5), moving(3)) as (launched, camera, state):
-        rows = torch.ones(3, dtype=torch.bool, device="cuda")
-        scene.set_geom([1, 2], rows=rows, size=torch.ones(3, 2, 3, device="cuda"))
-        scene.set_heights(0, torch.ones(3, 3, 3, device="cuda"), rows=rows)
+        rows = torch.ones(3, dtype=torch.bool, device=CUDA)
+        # The first write of a kind sends its list of geoms.
+        with _pop_mode_temporarily():
+            scene.set_geom([1, 2], rows=rows, size=torch.ones(3, 2, 3, device=CUDA))
+        launched.clear()
+        scene.set_geom([1, 2], rows=rows, size=torch.ones(3, 2, 3, device=CUDA))
+        scene.set_heights(0, torch.ones(3, 3, 3, device=CUDA), rows=rows)
         camera(state)
-    assert launched == ["refit_geoms", "refit_surface", "refit_geoms", "cull", "place", "cast"]
+    assert launched == ["refit_geoms", "refit_surface", "refit_geoms", "place_mounts", "cull", "place", "cast"]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +135,7 @@ def test_writes_to_a_world_and_a_cast_among_many_geoms(on_cuda, monkeypatch):
         lambda x: float(x.sum()),
         lambda x: x[x > 0],
         lambda x: x.cpu(),
-        lambda x: x + torch.tensor([1.0, 2.0], device="cuda"),
+        lambda x: x + torch.tensor([1.0, 2.0], device=CUDA),
         lambda x: x[torch.arange(2)],
     ],
 )

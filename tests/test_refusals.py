@@ -57,7 +57,8 @@ def test_rows_that_a_mask_leaves_out_may_hold_anything(scene, device):
 
 
 def test_heights_that_are_not_numbers_raise_at_the_next_write(scene, device):
-    scene.set_heights(0, torch.ones(3, 2, 2, device=device))
+    for _ in range(2):
+        scene.set_heights(0, torch.ones(3, 2, 2, device=device))
     scene.set_heights(0, torch.full((3, 2, 2), np.inf, device=device))
     if device == "cuda":
         torch.cuda.synchronize()

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
+from tests import test_shortcuts as shortcuts
 from tests.conftest import Kernel
-from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, X, cast, close, floats, grid_mesh, mj_rays, posed, state_from
+from tests.helpers import CUBE_FACES, CUBE_VERTICES, DOWN, X, cast, close, floats, mj_rays, posed, state_from
 from tests.test_random_scenes import KINDS, random_world
 from torchray import HeightField, Mesh, Scene
 
@@ -14,6 +16,7 @@ pytest.importorskip("triton", reason="Triton is not installed on this platform")
 import triton
 import triton.language as tl
 
+from torchray_kernels import layout
 from torchray_kernels.query import Geometry, Hits, Poses, Rays
 from torchray_kernels.triton import launch, sorting
 from torchray_kernels.triton.plan import DEFAULT, using
@@ -56,20 +59,45 @@ def test_moving_geoms_are_found_among_more_groups_than_a_warp_tests_at_once():
     centres = np.stack([*np.divmod(rng.permutation(count), 40), np.zeros(count)], 1)
     scene = Scene.from_arrays(["sphere"] * count, size=[0.3] * count, body=np.arange(1, count + 1))
     aimed = np.r_[rng.choice(count, 12), np.abs(centres).sum(1).argsort()[[0, -1]], centres[:, 1].argsort()[[0, -1]]]
-    hits = cast(TRITON, scene, centres[aimed] + (0, 0, 2), DOWN, posed([centres]), outputs=["distance", "geom_id"])
+    hits = cast(TRITON, scene, centres[aimed] + (0, 0, 2), DOWN, posed([centres]))
     close(hits["geom_id"][0], aimed)
     close(hits["distance"], 1.7)
 
 
-@pytest.mark.parametrize("kind", ["field", "mesh"])
-@pytest.mark.parametrize("place", [(0, 0), (5.3, -7.1), (15.9, 3)])
-def test_rays_that_go_down_a_large_terrain_together_meet_its_slope(kind, place):
-    x = np.linspace(-16, 16, 65)
-    z = np.broadcast_to(0.1 * x + 2, (65, 65))
-    ground = HeightField(z, half_size=(16, 16)) if kind == "field" else grid_mesh(x, x, z)
-    spots = np.array(place) + np.random.default_rng(0).uniform(-0.3, 0.3, (32, 2))
-    hits = cast(TRITON, Scene.from_arrays([ground]), np.c_[spots, np.full(32, 5)], DOWN, max_distance=6)
-    close(hits["distance"][0], np.where(spots[:, 0] < 16, 3 - 0.1 * spots[:, 0], 6))
+def with_root_word(geometry, word, value):
+    root, surfaces = int(geometry.geoms[0, layout.GEOM_ROOT]) >> layout.TAG_BITS, geometry.surfaces.clone()
+    surfaces[root:].view(-1)[word] = value
+    return geometry._replace(surfaces=surfaces)
+
+
+def hits_of(geometry, origins, directions, **options):
+    rays = (floats(part).to(DEVICE) for part in (origins, directions))
+    return shortcuts.cast(geometry, *rays, kernel_name="triton", **options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("ground", shortcuts.GROUNDS)
+def test_a_walk_over_a_grid_gives_what_the_tree_does_bit_for_bit(ground, seed):
+    if launch.INTERPRETED and seed:
+        pytest.skip("the interpreter is slow; --ptx runs it")
+    rng = np.random.default_rng(seed)
+    heights, half, corners = shortcuts.grid_of(ground, rng)
+    turn, pos = Rotation.from_rotvec(0.3 * (seed == 1) * rng.normal(size=3)), 300 * (seed == 2) * rng.normal(size=3)
+    scene = Scene.from_arrays([HeightField(heights, half_size=half)], pos=[pos], quat=[turn.as_quat(scalar_first=True)])
+    some = np.s_[:3, ::32] if launch.INTERPRETED else np.s_[:, ::4]
+    origins, directions = (part[some] @ turn.as_matrix().T for part in shortcuts.rays_at(corners, rng))
+    geometry, options = scene.geometry(DEVICE), shortcuts.OPTIONS[seed]
+    both = geometry, with_root_word(geometry, layout.ROOT_FLOOR, 0)
+    by_grid, by_tree = (hits_of(one, origins + pos, directions, **options) for one in both)
+    assert by_grid[1].float().mean() > 0.1
+    assert all(map(torch.equal, by_grid, by_tree))
+
+
+@pytest.mark.parametrize("word", [layout.ROOT_PATCHES, layout.ROOT_FLOOR])
+@pytest.mark.parametrize("value", [-(2**31), 2**31 - 1])
+def test_a_grid_that_does_not_fit_its_tensor_is_not_walked(word, value):
+    geometry = Scene.from_arrays([HeightField(np.ones((9, 9)), half_size=(1, 1))]).geometry(DEVICE)
+    close(hits_of(with_root_word(geometry, word, value), [[(0.1, 0.2, 3)]], [[DOWN]])[0], 2)
 
 
 def orders_of(origins, directions):

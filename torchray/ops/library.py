@@ -70,7 +70,7 @@ def _run(
     if into is not None:
         form.check_results(into)
         read = {tensor.untyped_storage().data_ptr() for tensor in (*geometry, poses.variants) if tensor is not None}
-        if any(result.numel() and result.untyped_storage().data_ptr() in read for result in into):
+        if (read - {0}).intersection(result.untyped_storage().data_ptr() for result in into if result.numel()):
             raise TorchrayError("results must not share memory with the geometry")
     results = form.allocate() if into is None else into
     hits, trace = Hits._make(form.as_hits([*results, None])), load_kernel(kernel, form.device_type).trace

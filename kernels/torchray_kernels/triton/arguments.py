@@ -7,7 +7,6 @@ offset and three strides each as 4 n + 2. A tensor that is absent is a null poin
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +19,7 @@ from torchray_kernels.triton.vectors import Matrix, Quaternion, Vector, pose_of
 
 Strided: TypeAlias = tl.tuple
 ALIGNMENT = 16
+_NULLS = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float32, torch.int32, torch.bool)}
 
 
 def kernel(*wide: str) -> Callable[[Any], Any]:
@@ -32,9 +32,8 @@ def kernel(*wide: str) -> Callable[[Any], Any]:
     return decorate
 
 
-@cache
 def null(dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu")
+    return _NULLS[dtype]
 
 
 def aligned(tensor: Any) -> Any:

@@ -89,6 +89,7 @@ def walk_grid(
     by_x = tl.abs(x[1]) > tl.abs(y[1])
     u, v = choose(by_x, x, y), choose(by_x, y, x)
     suits = not any_lane(mask & ~(exists & (clear >= 0) & ((end - start) * tl.abs(u[1]) < MOST_COLUMNS)))
+    before = nearest
     if suits:
         columns, rows = tl.where(by_x, sizes[0], sizes[1]), tl.where(by_x, sizes[1], sizes[0])
         to_column, to_row = tl.where(by_x, 1, sizes[0]), tl.where(by_x, sizes[0], 1)
@@ -110,9 +111,9 @@ def walk_grid(
                     (enter <= tl.minimum(end, nearest[0]) * (1.0 + layout.PADDING)) & (column < columns)
                 )
                 looking &= going
-                before, after = tl.fma(enter, v[1], v[0]), tl.fma(leave, v[1], v[0])
-                last = tl.minimum((tl.maximum(before, after) + slack).to(tl.int32), rows - 1)
-                own = tl.minimum(tl.maximum((tl.minimum(before, after) - slack).to(tl.int32), row), rows - 1)
+                early, late = tl.fma(enter, v[1], v[0]), tl.fma(leave, v[1], v[0])
+                last = tl.minimum((tl.maximum(early, late) + slack).to(tl.int32), rows - 1)
+                own = tl.minimum(tl.maximum((tl.minimum(early, late) - slack).to(tl.int32), row), rows - 1)
                 line = tl.where(looking, first + column * to_column + own * to_row, 0)
                 lowest = tl.fma(tl.where(direction[2] < 0, leave, enter), direction[2], low)
                 found = looking & (lowest <= top_of(lines + line * layout.LINE))
@@ -122,4 +123,6 @@ def walk_grid(
                 looking &= ~found
             if any_lane(going):
                 nearest = meet_patches(lines, link, sight, near, nearest, named)
-    return suits, mask & (nearest[0] < clear), nearest
+    # The others' hits are dropped, since the tree may have one that ties and wins.
+    settled = mask & (nearest[0] < clear)
+    return suits, settled, (tl.where(settled, nearest[0], before[0]), tl.where(settled, nearest[1], before[1]))
