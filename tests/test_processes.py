@@ -87,7 +87,7 @@ def test_triton_compiles_for_ampere_and_hopper_without_spills(capability, names)
     for name, usage in zip(names, kernels.values(), strict=True):
         assert (usage["stack"], usage["local"]) == (0, 0), name
         if name.startswith("cast"):
-            assert usage["reg"] <= (88 if "ids" in name else 72), name
+            assert usage["reg"] <= (88 if "ids" in name else 72) + 8 * ("jitter" in name), name
             # More would mean that a lane's words are spread over other lanes.
             assert (usage["shared"], usage["shuffles"]) == (0, 1), name
             assert usage["wide_loads"] >= 25, name

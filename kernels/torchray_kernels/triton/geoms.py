@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from torchray_kernels.triton.constants import layout
-from torchray_kernels.triton.machine import Words, bits_of, load_words, word_at
+from torchray_kernels.triton.machine import Words, bits_of, in_place, load_words, word_at
 from torchray_kernels.triton.packets import (
     UNOPENED,
     WARP,
@@ -48,7 +48,8 @@ from torchray_kernels.triton.vectors import (
     vector_at,
 )
 
-# The walk through a tree, and the first moving geom that is still to be met: -1 while the own tree is still to come.
+# The walk through a tree, with its depth and line in one word; and the first moving geom that is still to be met, which
+# is -1 while the own tree is still to come.
 Search: TypeAlias = tl.tuple
 # A warp opens this many nodes on the word of its beam. One that needs more has rays far apart, and asks each of them.
 TRUSTED_NODES = tl.constexpr(12)
@@ -57,12 +58,13 @@ FINISHED = tl.constexpr(layout.MAX_GEOMS)
 
 @triton.jit
 def start_search(roots: tl.tensor, own: tl.constexpr) -> Search:
-    return start_packet(roots != 0), tl.full((), -1 if own else 0, tl.int32)
+    stack, _, line, pending = start_packet(roots != 0)
+    return stack, line, pending, tl.full((), -1 if own else 0, tl.int32)
 
 
 @triton.jit
 def search_goes_on(search: Search) -> tl.tensor:
-    return (search[0][3] != 0) | (search[1] != FINISHED)
+    return (search[2] != 0) | (search[3] != FINISHED)
 
 
 @triton.jit
@@ -224,13 +226,13 @@ def search_geoms(
     static_tree: tl.tensor, world: World, search: Search, ray: Ray, best: Best, named: tl.constexpr, own: tl.constexpr
 ) -> tuple[Search, Best, tl.tensor, tl.tensor]:
     """Goes on until the end, or until the queue is full. Also returns its keys, and what each ray waits for."""
-    walk, first = search
+    walk, first = (search[0], search[1] & 31, search[1] >> 5, search[2]), search[3]
     slopes, beam = slopes_of(ray[0], ray[1]), beam_of(ray[0], ray[1], best[0] >= 0)
     queue = tl.zeros((WARP,), tl.int32), tl.zeros(ray[2].shape, tl.int32), tl.zeros_like(first)
     if own:
         while ((walk[3] != 0) | (first < 0)) & (queue[2] < WARP):
             if walk[3] == 0:
-                walk, first = start_search(word_at(world[3], layout.ROOT_LEAVES), False)
+                walk, first = start_packet(word_at(world[3], layout.ROOT_LEAVES) != 0), tl.zeros_like(first)
             tree, first_key = tl.where(first < 0, static_tree, world[3]), tl.where(first < 0, 0, layout.MAX_GEOMS)
             walk, best, queue = walk_tree(tree, first_key, world, walk, ray, slopes, beam, best, queue, named, own)
     else:
@@ -240,4 +242,4 @@ def search_geoms(
             first = tl.full((), FINISHED, tl.int32)
         else:
             first, best, queue = meet_moving(world, first, ray, slopes, beam, best, queue, named)
-    return (walk, first), best, queue[0], queue[1]
+    return (walk[0], in_place(walk[1] & 31 | walk[2] << 5), walk[3], first), best, queue[0], queue[1]

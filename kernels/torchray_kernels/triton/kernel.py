@@ -103,7 +103,7 @@ def cast(
     queued, going, unsettled = tl.full((), 0, tl.int1), tl.full((), 1, tl.int1), tl.full((), 0, tl.int1)
     # Each turn reads the rays again, so that they take no registers during the walk through a surface.
     while going:
-        row, index = in_place(row), in_place(index)
+        row, index = in_place(tl.program_id(0)) // programs, in_place(index)
         env = row // frames
         origin, direction, cosine, good = load_ray(
             origins, directions, frame_pos, frame_quat, lens, jitter, heading, env, row % frames, index, rays
@@ -136,7 +136,7 @@ def cast(
         queued = any_lane(waiting != 0)
         going &= queued | search_goes_on(search)
 
-    row, index = in_place(row), in_place(index)
+    row, index = in_place(tl.program_id(0)) // programs, in_place(index)
     env, at, hit = row // frames, row * rays + index, best[1] != NOTHING
     distance, cosine = tl.where(hit, best[0], max_distance), tl.full((BLOCK,), 1.0, tl.float32)
     if depth != 0:
