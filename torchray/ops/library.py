@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchray import refusals
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.kernels import load_kernel
 from torchray.ops import ground
@@ -62,13 +63,14 @@ def _form_of(given: Arguments) -> Form:
 def _run(
     form: Form, geometry: Geometry, poses: Poses, rays: Rays, kernel: str, headroom: float, into: list[Tensor] | None
 ) -> list[Tensor]:
+    refusals.raise_any()
     bodies = check_geometry(geometry, poses.variants)
     if bodies > form.bodies:
         raise TorchrayError(f"the scene has moving geoms, so body_pos and body_quat need {bodies} bodies or more")
     if into is not None:
         form.check_results(into)
         read = {tensor.untyped_storage().data_ptr() for tensor in (*geometry, poses.variants) if tensor is not None}
-        if any(result.numel() and result.untyped_storage().data_ptr() in read for result in into):
+        if (read - {0}).intersection(result.untyped_storage().data_ptr() for result in into if result.numel()):
             raise TorchrayError("results must not share memory with the geometry")
     results = form.allocate() if into is None else into
     hits, trace = Hits._make(form.as_hits([*results, None])), load_kernel(kernel, form.device_type).trace
