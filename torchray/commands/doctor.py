@@ -85,7 +85,7 @@ def _check_step(scene: Scene, state: TensorDict, device: str, kernel: str) -> bo
         camera = DepthCamera(scene, mount, lens, max_distance=10, kernel=kernel)
         return Pipeline(camera, nn.Normalize(0, 10), nn.History(2), num_envs=ENVS)
 
-    states = [state.select("body_pos", "body_quat").apply(lambda pose, by=by: pose + by) for by in (0.0, 0.1)]
+    states = [state.select("body_pos", "body_quat") + by for by in (0.0, 0.1)]
     reference = pipeline("reference").cpu()
     expected = [reference(one.copy())["depth"] for one in states][-1]
     step: Any = pipeline(kernel).to(device)
