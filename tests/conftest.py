@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import stand_in_for_warp
+from tests import interpreter
 
 # With and without ids, variable geoms and jitter.
 MOST_VARIANTS = 8
@@ -23,7 +24,7 @@ def pytest_configure(config):
 
         emulator.install()
     elif not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
+        interpreter.install()
     stand_in_for_warp()
     if config.getoption("cpu_flags") is not None or config.getoption("bounds_checks"):
         import warp
