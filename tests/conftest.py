@@ -46,15 +46,14 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.interpreted)
 
 
-def pytest_sessionfinish(session):
+@pytest.fixture(autouse=True)
+def few_variants(request):
     """Each variant of the cast takes a GPU's user, or its tests, many seconds to compile."""
-    if session.config.getoption("ptx"):
+    yield
+    if request.config.getoption("ptx"):
         from tests.ptx import emulator
 
-        count = len(emulator.variants["cast"])
-        print(f"\n{count} variants of the cast, and {sum(map(len, emulator.variants.values()))} of all kernels")
-        if count > MOST_VARIANTS:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        assert len(emulator.variants["cast"]) <= MOST_VARIANTS
 
 
 def pytest_runtest_setup(item):

@@ -134,6 +134,17 @@ class Instruction:
         loads = (self.put(f"at[{i}]", "u64", target) for i, target in enumerate(targets))
         return f"{{ {self.pointer(self.operands[1], kind, len(targets))} {' '.join(loads)} }}"
 
+    def as_ldmatrix(self):
+        """Eight lanes name the rows of each matrix, and four lanes share a row."""
+        if "trans" in self.modifiers or "m8n8" not in self.modifiers:
+            raise NotImplementedError(self.text)
+        address = " + ".join(map(self.word, self.operands[1].strip("[] ").split("+")))
+        loads = (
+            self.put(f"((u32*)(shared + (u16)offers[{8 * i} + thread % 32 / 4]))[thread % 4]", "u32", target)
+            for i, target in enumerate(members(self.operands[0]))
+        )
+        return self.wait("SYNC", address) + " ".join(loads)
+
     def as_st(self):
         sources = members(self.operands[1])
         stores = (f"at[{i}] = {self.word(source)};" for i, source in enumerate(sources))

@@ -34,6 +34,7 @@ u64 sectors;
 
 static Thread threads[MAX_THREADS];
 static u8 shared[1 << 16];
+static u32 offers[WARP];  // by each lane, at the last meeting
 static u8 nowhere[64];
 static u64 seen[SEEN][2];
 static u64 programs_run;
@@ -124,8 +125,10 @@ static void meet(Thread* warp) {
     if (warp[lane].waits_for != warp->waits_for || warp[lane].resume != warp->resume) FAIL("a divergent collective");
     all = combined(warp->waits_for, all, warp[lane].offered);
   }
-  for (int lane = 0; lane < WARP; lane++)
+  for (int lane = 0; lane < WARP; lane++) {
+    offers[lane] = warp[lane].offered;
     warp[lane].received = warp->waits_for == SHUFFLE ? warp[warp[lane].source % WARP].offered : all;
+  }
 }
 
 static void run_thread(Thread* self, void** parameters, u32 program, u32 thread, u32 size);

@@ -18,7 +18,8 @@ def shadow(
     return nearer than `nearest`.
     """
     columns = torch.arange(valid.shape[-1], dtype=depth.dtype, device=depth.device) + first
-    there = columns - torch.where(valid, scale / depth.detach().clamp(min=nearest), 0)
+    # Torch would multiply a plain number by the reciprocal, which rounds twice.
+    there = columns - torch.where(valid, depth.new_full((), scale) / depth.detach().clamp(min=nearest), 0)
     lost = valid & ((there.flip(-1).cummin(-1).values.flip(-1) < there) | (there < 0))
     return value.masked_fill(lost, fill), valid & ~lost
 

@@ -35,7 +35,8 @@ def shadow_rows(
     column = width - 1 - tl.arange(0, WIDTH)
     at, inside = tl.program_id(0).to(tl.int64) * width + column, column >= 0
     good = tl.load(valid + at, inside, 0) != 0
-    there = column + first - tl.where(good, scale / tl.maximum(tl.load(depth + at, good, 1.0), nearest), 0.0)
+    disparity = tl.div_rn(scale, tl.maximum(tl.load(depth + at, good, 1.0), nearest))
+    there = column + first - tl.where(good, disparity, 0.0)
     lost = good & ((tl.associative_scan(there, 0, lesser) < there) | (there < 0))
     tl.store(result + at, tl.where(lost, fill, tl.load(value + at, inside, 0.0)), inside)
     tl.store(kept + at, good != lost, inside)
@@ -83,7 +84,8 @@ def shadow(
 ) -> tuple[Tensor, Tensor]:
     (images, height, width), results = value.shape, (torch.empty_like(value), torch.empty_like(valid))
     padded, arguments = triton.next_power_of_2(width), (value, valid, depth, width, scale, first, nearest, fill)
-    options = {"WIDTH": padded, "num_warps": min(max(padded // 256, 1), 16)}
+    # Unfused, it rounds as the twin does, and so loses the same pixels.
+    options = {"WIDTH": padded, "num_warps": min(max(padded // 256, 1), 16), "enable_fp_fusion": False}
     launcher(Launch(shadow_rows, images * height, (*results, *arguments), options))
     return results
 
