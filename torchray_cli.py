@@ -54,13 +54,19 @@ def _output(suffix: str) -> Callable[[str], Path]:
     return parse
 
 
+def _folder(text: str) -> str:
+    if not Path(text).expanduser().is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder; a model goes before --folders")
+    return text
+
+
 def _declare_files(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("files: USD, URDF, SDF, glTF, DAE, OBJ, STL or PLY").add_argument
     add("--scene", type=Path, metavar="FILE", help="what the model stands in; none of it moves")
-    add("--scale", type=_number, metavar="M", help="metres per unit of that file, or else of the model's")
+    add("--scale", type=_number, metavar="M", help="metres per unit: of an OBJ, STL or PLY, else the scene's")
     add("--up", choices=("z", "y", "x"), help="its up axis; OBJ, STL and PLY need this and --scale")
     add("--shapes", choices=("visual", "collision"), help="which of a URDF's, an SDF's or a USD's")
-    add("--folders", nargs="+", metavar="FOLDER", help="those that hold what package:// and model:// name")
+    add("--folders", type=_folder, nargs="+", metavar="FOLDER", help="where package:// and model:// are looked for")
 
 
 def _declare_demo(commands: Any) -> None:
@@ -215,6 +221,15 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"torchray: warning: {message}", file=sys.stderr)
 
 
+def _with_flags(message: str, options: argparse.Namespace) -> str:
+    """The readers of files ask for Python's arguments."""
+    for name in {"scale", "up", "shapes", "folders", "columns", "unit", "points_per_frame"}.intersection(vars(options)):
+        flag = "--" + name.replace("_", "-")
+        message = re.sub(rf"(?<= ){name}=(?=[\w'])", f"{flag} ", message)
+        message = re.sub(rf"(?<= ){name}=|`{name}`", flag, message)
+    return message
+
+
 def _run(options: argparse.Namespace) -> int:
     from torchray.errors import TorchrayError
 
@@ -224,7 +239,7 @@ def _run(options: argparse.Namespace) -> int:
             warnings.showwarning = _show_warning
             return command(options)
     except TorchrayError as error:
-        print(f"torchray: {error}", file=sys.stderr)
+        print(f"torchray: {_with_flags(str(error), options)}", file=sys.stderr)
     except UnicodeDecodeError as error:
         print(f"torchray: {error.object!r:.80} is not UTF-8; save the model as UTF-8", file=sys.stderr)
     except MemoryError:

@@ -1,4 +1,4 @@
-"""From meshes to the first hit on one thread, beside Embree's best tree: python -m benchmarks.building --help
+"""From meshes to the first hit on one thread, beside Embree's best tree.
 
 Run it under `benchmarks/with-embree`, or it times torchray alone. The meshes are those of `map_lidar`.
 """
@@ -61,9 +61,7 @@ def best_seconds(meshes: Meshes, rounds: int) -> dict[str, float]:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
-    )
+    options.add_g1(parser)
     parser.add_argument("--meshes", nargs="+", choices=("map", "robot"), default=("map", "robot"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=options.count, default=5)

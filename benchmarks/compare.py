@@ -1,4 +1,4 @@
-"""torchray beside its peers on the workloads: python -m benchmarks.compare --help"""
+"""torchray beside its peers on the workloads."""
 
 import argparse
 import json
@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    add("--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    options.add_g1(parser)
     add("--envs", type=options.count, help="default: 64, but 1,024 for height_scan and 8 for closeup_depth")
     add("--seed", type=int, default=0)
     add("--rounds", type=options.count, default=15)

@@ -1,4 +1,4 @@
-"""Time and memory from a file of instances to the first hit: python -m benchmarks.instancing --help
+"""Time and memory from a file of instances to the first hit.
 
 Each case runs in a process of its own, on one thread.
 """

@@ -1,4 +1,4 @@
-"""The PTX instructions that the CUDA kernels run for 32 rays, on the CPU: python -m benchmarks.instructions --help"""
+"""The PTX instructions that the CUDA kernels run for 32 rays, on the CPU."""
 
 import argparse
 import json
@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    add("--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    options.add_g1(parser)
     add("--seed", type=int, default=0)
     add("--lines", type=options.count, help="also list this many of the kernels' busiest lines")
     add("--json", type=options.output, help="write the results here")

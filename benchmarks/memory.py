@@ -1,4 +1,4 @@
-"""Memory over many steps, and what one step allocates: python -m benchmarks.memory --help"""
+"""Memory over many steps, and what one step allocates."""
 
 import argparse
 import sys
@@ -51,9 +51,7 @@ def peak_of_a_step(step, device: str) -> tuple[int, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
-    )
+    options.add_g1(parser)
     parser.add_argument("--envs", type=options.count, default=32)
     parser.add_argument("--steps", type=options.count, default=10_000)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

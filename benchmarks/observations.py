@@ -1,4 +1,4 @@
-"""What clouds, voxel grids and elevation maps add to a cast: python -m benchmarks.observations --help
+"""What clouds, voxel grids and elevation maps add to a cast.
 
 It exits with 1 if one of them misses its target.
 """
@@ -120,9 +120,7 @@ def memory_is_flat(w: workloads.Workload, device: str, steps: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
-    )
+    options.add_g1(parser)
     parser.add_argument("--envs", type=options.count, nargs="+", default=[256, 4096])
     parser.add_argument("--rounds", type=options.count, default=5)
     parser.add_argument("--steps", type=int, default=10_000, help="over which memory is watched, with 2 environments")

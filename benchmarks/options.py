@@ -1,6 +1,6 @@
 """Types for the benchmarks' arguments, so that a mistake shows before minutes of timing."""
 
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
 
@@ -14,6 +14,15 @@ def existing(text: str) -> Path:
     if not Path(text).is_file():
         raise ArgumentTypeError(f"there is no file {text}")
     return Path(text)
+
+
+def add_g1(parser: ArgumentParser) -> None:
+    def mjcf(text: str) -> Path:
+        if existing(text).suffix.lower() != ".xml":
+            raise ArgumentTypeError(f"{text} is no MJCF file; `torchray bench --model` times other robots")
+        return Path(text)
+
+    parser.add_argument("--g1", type=mjcf, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
 
 
 def output(text: str) -> Path:

@@ -1,4 +1,4 @@
-"""What a period, a crop and the stages cost on parkour_depth: python -m benchmarks.pipeline --help"""
+"""What a period, a crop and the stages cost on parkour_depth."""
 
 import argparse
 
@@ -52,9 +52,7 @@ def step_times(w: workloads.Workload, device: str, rounds: int) -> dict[str, flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
-    )
+    options.add_g1(parser)
     parser.add_argument("--envs", type=options.count, default=256)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=options.count, default=15)
@@ -66,7 +64,8 @@ def main() -> None:
         print(f"{name:28} {1e3 * seconds:7.2f} ms a step")
     period = times[f"camera, period {PERIOD}"] / times["camera, period 1"]
     print(f"a period of {PERIOD} costs {period:.0%} of a period of 1")
-    print(f"casting only the crop costs {times['pipeline'] / times['pipeline, all pixels cast']:.0%} of casting all")
+    cropped = times["pipeline"] / times["pipeline, all pixels cast"]
+    print(f"the pipeline, which casts only its crop, costs {cropped:.0%} of the one with all pixels cast")
     print(f"the stages take {1 - times['pipeline, crop only'] / times['pipeline']:.0%} of the pipeline's step")
 
 

@@ -50,6 +50,8 @@ def main() -> None:
     parser.add_argument("picture", type=options.output)
     args = parser.parse_args()
     report = json.loads(args.report.read_bytes())
+    if "jobs" in report or not {"workloads", "cases"} & set(report):
+        parser.error(f"{args.report} is no report of benchmarks.compare or torchray bench")
     figure = draw_peers(report["workloads"]) if "workloads" in report else draw_sweep(report["cases"])
     figure.savefig(args.picture, dpi=90)
 

@@ -1,4 +1,4 @@
-"""How time and memory grow, and how long a start takes: python -m benchmarks.scaling --help"""
+"""How time and memory grow, and how long a start takes."""
 
 import argparse
 import ctypes
@@ -120,9 +120,7 @@ def first_frame_seconds(args: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
-    )
+    options.add_g1(parser)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=options.count, default=11)
     parser.add_argument("--json", type=options.output, help="write the results here")

@@ -1,7 +1,5 @@
 """The whole training step on parkour_depth, with 1% of the environments resetting at each step.
 
-python -m benchmarks.training --help
-
 Under benchmarks/with-embree, Embree's bare cast is timed in the same run.
 """
 
@@ -51,9 +49,7 @@ def step_times(w: workloads.Workload, rounds: int) -> dict[str, float]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)"
-    )
+    options.add_g1(parser)
     parser.add_argument("--envs", type=options.count, nargs="+", default=[256, 4096])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=options.count, default=7)

@@ -1,4 +1,4 @@
-"""Worlds that differ and change, beside static ones: python -m benchmarks.worlds --help
+"""Worlds that differ and change, beside static ones.
 
 Under benchmarks/with-embree, the crowds are timed beside Embree. The memory and the cloth need MuJoCo Warp.
 """
@@ -159,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    add("--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+    options.add_g1(parser)
     add("--envs", type=options.count, default=256, help="for the boxes")
     add("--memory-envs", type=options.count, default=4096)
     add("--cloth-envs", type=options.count, default=64)

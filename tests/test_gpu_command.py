@@ -37,18 +37,28 @@ def test_a_crash_or_a_hang_costs_only_its_job_and_a_second_run_does_only_those(r
 
     status, statuses, _ = run([(0.5, first | {"test b": ""}), (1, {"time map_lidar": TRIAL})], "--resume")
     assert (status, set(statuses.values())) == (0, {"passed"})
-    with pytest.raises(SystemExit, match="is of another seed"):
-        run([], "--resume", "--seed", "1")
+    kept = (tmp_path / "gpu.json").read_bytes()
+    for arguments, message in ((["--resume", "--seed", "1"], "from this run in: seed"), ([], "exists; add --resume")):
+        with pytest.raises(SystemExit, match="2"):
+            run([(1, {"test c": ""})], *arguments)
+        assert message in capsys.readouterr().err
+    assert (tmp_path / "gpu.json").read_bytes() == kept
+
+
+def test_time_that_is_left_goes_to_the_jobs_that_ran_out_of_their_share(run, capsys):
+    assert run([(0, {"first": ""}), (1, {"second": "exit(1)"})])[:2] == (1, {"first": "passed", "second": "failed"})
+    assert capsys.readouterr().out.count("second: failed") == 1
 
 
 def test_the_report_is_written_as_the_jobs_end(run, tmp_path):
     reads = f"import json; assert json.load(open({str(tmp_path / 'gpu.json')!r}))['jobs']['first']"
     assert run([(0.5, {"first": ""}), (1, {"second": reads})])[0] == 0
-    assert run([(1, {"first": ""})], "--seconds", "0")[:2] == (3, {"first": "out of time"})
+    status, statuses, _ = run([(1, {"third": ""})], "--resume", "--seconds", "0")
+    assert (status, statuses) == (3, {"first": "passed", "second": "passed", "third": "out of time"})
 
 
 def test_it_compiles_then_checks_then_times_then_tunes_and_leaves_out_no_test():
-    phases = command.phases_of(command.parse([]), "lock")
+    phases = command.phases_of(command.make_parser().parse_args([]), "lock")
     assert [next(iter(phase.jobs)).split()[0] for phase in phases] == ["compile", "doctor", "time", "tune"]
     assert list(phases[1].jobs)[1] == "test geometry_cases"
     assert {"channel", "frames", "stereo", "elevation", "sampling", "bench"} <= set(command.test_files())

@@ -232,6 +232,8 @@ def yard(tmp_path, monkeypatch):
     robot = '<body name="base" pos="0 0 1"><freejoint/><geom size="0.1" pos="-1 0 0"/>'
     robot += '<geom size="0.2" pos="0.5 0 0" contype="0" conaffinity="0"/></body>'
     saved(tmp_path / "r.xml", f'<mujoco><compiler discardvisual="true"/><worldbody>{robot}</worldbody></mujoco>')
+    shown = '<visual><origin xyz="2 0 1"/><geometry><box size="1 2 2"/></geometry></visual>'
+    saved(tmp_path / "shown.urdf", f'<robot name="r"><link name="base">{shown}</link></robot>')
     Image.fromarray(np.array([[100, 200], [150, 50]], np.uint8)).save("h.png")
     saved(tmp_path / "odd.sdf", YARD.replace("CONE", '<visual name="cone"><geometry><cone/></geometry></visual>'))
     return saved(tmp_path / "yard.sdf", YARD.replace("CONE", ""))
@@ -244,6 +246,8 @@ def yard(tmp_path, monkeypatch):
         "r.xml --body base --scene odd.sdf",
         "--body trunk --pos 0.4 0 0 --scene odd.sdf",
         "ell.obj --body world --pos -1 0 0.5",
+        "ell.obj --body world --pos -1 0 0.5 --scene yard.sdf",
+        "shown.urdf --body base --no-room",
     ],
 )
 def test_view_sees_what_its_printed_python_does(yard, capsys, line):
@@ -258,6 +262,19 @@ def test_view_sees_what_its_printed_python_does(yard, capsys, line):
     out = torchray.DepthCamera(names["seen"], names["mount"], names["lens"], **options)(state)
     assert out["valid"].sum() > 20
     close(out["point"].movedim(1, -1)[out["valid"][:, 0]], trimesh.load("hits.ply").vertices, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("r.xml --body base --scene ell.obj", "give --scale, the metres in its unit"),
+        ("yard.sdf --body base --shapes collision", "try --shapes 'visual'"),
+        ("--folders . yard.sdf --body base", "'yard.sdf' is not a folder"),
+    ],
+)
+def test_a_command_asks_for_flags(yard, capsys, line, message):
+    assert status(["view", *line.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("files", ["--model yard.sdf --body base", "--scene yard.sdf"])

@@ -164,11 +164,51 @@ def test_visual_or_collision_shapes_and_packages_elsewhere(folder, tmp_path):
         ("pièce 1.obj", "lost.obj", "needs 'lost.obj'"),
         ("pièce 1.obj", "r.urdf", "kind '.urdf mesh'"),
         ("</robot>", "", "not XML"),
+        ('<origin xyz="0.3 0 0"', '<origin pos="0.3 0 0"', "has the attribute pos.*is it the attribute xyz"),
+        ('rpy="1 0 0"', 'quat_xyzw="1 0 0 0"', "has the attribute quat_xyzw.*is it the attribute rpy"),
+        ('<origin xyz="-1 0 0"', '<orgin xyz="-1 0 0"', "<joint> 'b' has <orgin>.*is it <origin>"),
+        ('<origin xyz="0.3 0 0"/>', "<pose>0.3 0 0 0 0 0</pose>", "'ball' has <pose>.*is it <origin>"),
+        ("geometry", "Geometry", "has <Geometry>.*is it <geometry>"),
+        ("collision", "colision", "has <colision>"),
+        ("scale=", "scales=", "has the attribute scales"),
+        ("-0.4 0.5 0.3", "1,1,1", "3 numbers parted by spaces.*got '1,1,1'"),
     ],
 )
 def test_a_urdf_that_cannot_be_used_says_why(folder, load, old, new, message):
     with pytest.raises(TorchrayError, match=message):
         load(saved(folder / "r.urdf", ARM.replace(old, new))).geometry()
+
+
+@loaders
+def test_paths_in_another_letter_case_are_found_unless_two_files_fit(folder, load):
+    saved(folder / "Meshes/C.OBJ", OBJ)
+    for address in ("meshes/c.obj", "package://parts/meshes/c.obj"):
+        file = saved(folder / "r.urdf", robot(shape(f'<mesh filename="{address}"/>')))
+        assert_shows(load(file), {"it": (at(), "ell")})
+    if not (folder / "Meshes/c.OBJ").exists():
+        saved(folder / "Meshes/c.OBJ", OBJ)
+        with pytest.raises(TorchrayError, match="it needs"):
+            load(file)
+
+
+@pytest.mark.parametrize("own", ["arm", "arm-main"])
+def test_one_package_does_not_stand_in_for_another(tmp_path, own):
+    saved(tmp_path / own / "base.obj", OBJ)
+    links = [shape(f'<mesh filename="package://{name}/base.obj"/>', name) for name in ("arm", "hand")]
+    with pytest.raises(TorchrayError, match="of the package"):
+        Scene.from_file(file := saved(tmp_path / own / "r.urdf", robot(*links)))
+    saved(tmp_path / "far/hand/base.obj", zoo.obj_text(CUBE_VERTICES, CUBE_FACES))
+    assert len(Scene.from_file(file, folders=tmp_path / "far").meshes) == 2
+
+    saved(tmp_path / own / "package.xml", "<package><name>arm</name></package>")
+    with pytest.raises(TorchrayError, match="of the package 'hand'"):
+        Scene.from_file(saved(file, robot(links[1])))
+
+
+def test_a_pointer_of_git_lfs_is_named(folder):
+    saved(folder / "pièce 1.obj", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(TorchrayError, match="git lfs pull"):
+        Scene.from_file(saved(folder / "r.urdf", ARM))
 
 
 def test_a_loop_of_joints_is_refused(folder):
@@ -288,6 +328,26 @@ def test_an_sdf_height_map(tmp_path):
 def test_an_sdf_that_cannot_be_used_says_why(tmp_path, text, message):
     with pytest.raises(TorchrayError, match=message):
         Scene.from_file(saved(tmp_path / "a.sdf", text)).geometry()
+
+
+@pytest.mark.parametrize(
+    ("geometry", "pose", "message"),
+    [
+        ('<box size="1 2 3"/>', "", "has the attribute size.*is it <size>"),
+        ("<sphere><size>0.2</size></sphere>", "", "has <size>.*is it <radius>"),
+        ("<cylinder><radius>1</radius><lenght>2</lenght></cylinder>", "", "has <lenght>.*is it <length>"),
+        ("<mesh><uri>a.obj</uri><Scale>2 2 2</Scale></mesh>", "", "has <Scale>"),
+        (BOX, '<origin xyz="0 0 1"/>', "has <origin>.*is it <pose>"),
+        (BOX, "<pos>0 0 1</pos>", "has <pos>.*is it <pose>"),
+        (BOX, '<pose xyz="0 0 1"/>', "numbers as text"),
+        (BOX, '<pose degree="true">0 0 0 0 0 90</pose>', "is it the attribute degrees"),
+    ],
+)
+def test_a_slip_in_an_sdf_does_not_give_the_default(tmp_path, geometry, pose, message):
+    with pytest.raises(TorchrayError, match=message):
+        Scene.from_file(
+            saved(tmp_path / "m.sdf", sdf(f'<model name="m"><link name="l">{visual(geometry, pose)}</link></model>'))
+        )
 
 
 def test_includes_that_double_are_counted_before_they_are_made(tmp_path):

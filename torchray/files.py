@@ -14,6 +14,7 @@ from torchray.errors import TorchrayError
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 QUIET_SECONDS = 3.0
+_LFS = b"version https://git-lfs"
 
 
 @contextmanager
@@ -25,6 +26,9 @@ def reading(path: FilePath, max_bytes: int = limits.LIMITS["bytes of a file"]) -
         if not os.path.isfile(file):
             raise TorchrayError("it is a folder" if os.path.isdir(file) else "no file has that name")
         limits.check_bytes("it", file.stat().st_size, max_bytes)
+        with file.open("rb") as stream:
+            if stream.read(len(_LFS)) == _LFS:
+                raise TorchrayError("it is only Git LFS's pointer to a file; fetch that with: git lfs pull")
         yield file
     except TorchrayError as error:
         raise type(error)(f"{subject}: {error}") from None

@@ -60,7 +60,7 @@ def phases_of(args: argparse.Namespace, lock: Path) -> list[Phase]:
     ]
 
 
-def start_report(args: argparse.Namespace) -> dict:
+def start_report(args: argparse.Namespace, parser: argparse.ArgumentParser) -> dict:
     report = {"version": timing.REPORT_VERSION, "machine": timing.machine(DEVICE), "cuda": torch.version.cuda}
     report |= {"device": DEVICE, "robot": "G1" if args.g1 else "built-in", "seed": args.seed, "envs": args.envs}
     report |= {"compiled": not args.no_compile, "graph": DEVICE == "cuda"}
@@ -68,7 +68,7 @@ def start_report(args: argparse.Namespace) -> dict:
         return report | {"jobs": {}, "workloads": {}}
     earlier = json.loads(args.json.read_bytes())
     if other := [key for key in report if earlier.get(key) != report[key]]:
-        raise SystemExit(f"{args.json} is of another {', '.join(other)}; start again without --resume")
+        parser.error(f"{args.json} differs from this run in: {', '.join(other)}. Give the same, or another --json")
     return {"jobs": {}} | earlier
 
 
@@ -100,43 +100,56 @@ def summarise(report: dict, path: Path) -> int:
     return 1 if failed else 3 if left else 0
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    add, files = parser.add_argument, test_files()
-    add("--g1", type=options.existing, help="the Unitree G1's MJCF file (default: the built-in quadruped)")
+def make_parser() -> argparse.ArgumentParser:
+    about = (
+        "A list with no names leaves those jobs out: --tests --variants --workloads height_scan times only the scan."
+    )
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__, epilog=about)
+    add, cores = parser.add_argument, min(len(os.sched_getaffinity(0)), 16)
+    options.add_g1(parser)
     add("--resume", action="store_true", help="leave out the jobs that have passed in the report")
-    add("--json", type=options.output, default=Path("torchray-gpu.json"), help="the report, rewritten after every job")
-    add("--seconds", type=float, default=460, help="all jobs end by then")
-    add("--jobs", type=options.count, default=min(len(os.sched_getaffinity(0)), 16), help="how many run at once")
-    add("--tests", nargs="*", choices=files, default=files, metavar="NAME", help="of tests/test_NAME.py")
-    add("--workloads", nargs="*", choices=goals.GOALS, default=list(goals.GOALS))
-    add("--variants", nargs="*", choices=goals.VARIANTS, default=list(goals.VARIANTS))
-    add("--envs", type=options.count, default=goals.GOAL_ENVS if DEVICE == "cuda" else 1)
+    add("--json", type=options.output, default=Path("torchray-gpu.json"), help="the report (default: %(default)s)")
+    add("--seconds", type=float, default=460, help="all jobs end by then (default: %(default)s)")
+    add("--jobs", type=options.count, default=cores, help="how many run at once (default: %(default)s)")
+    for flag, names in (("--tests", test_files()), ("--workloads", goals.GOALS), ("--variants", goals.VARIANTS)):
+        add(flag, nargs="*", choices=names, default=list(names), metavar="NAME", help="by default all of: %(choices)s")
+    envs = goals.GOAL_ENVS if DEVICE == "cuda" else 1
+    add("--envs", type=options.count, default=envs, help="environments that are timed (default: %(default)s)")
     add("--checked-envs", type=options.count, default=8, help="every ray of this many is checked against mj_ray")
     add("--seed", type=int, default=0)
     add("--no-compile", action="store_true", help="leave out torch.compile")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    start, parser = time.monotonic(), make_parser()
     args = parser.parse_args(argv)
     if not 0 <= args.seconds < 1e6:
         parser.error("--seconds must be from 0 to a million")
     if args.resume and not args.json.exists():
         parser.error(f"there is no report {args.json} to resume")
+    if args.json.exists() and not args.resume:
+        parser.error(f"{args.json} exists; add --resume to go on with it, or give another --json")
     args.g1 = args.g1 and args.g1.resolve()
-    return args
-
-
-def main(argv: list[str] | None = None) -> int:
-    start, args = time.monotonic(), parse(argv)
-    report = start_report(args)
+    report = start_report(args, parser)
     print(report["machine"] if DEVICE == "cuda" else "There is no GPU, so this is a rehearsal. Its times mean nothing.")
+
+    def run(phase: Phase, done: tuple[str, ...]) -> None:
+        left = {name: job for name, job in phase.jobs.items() if report["jobs"].get(name, {}).get("status") not in done}
+        for name, result in jobs.run_all(left, args.jobs, start + phase.ends * args.seconds):
+            record(report, name, result, args.json)
+            print(f"[{time.monotonic() - start:3.0f} s] {name}: {result['status']}", flush=True)
+            if result["status"] == jobs.FAILED:
+                print(result["output"], flush=True)
+
     with tempfile.NamedTemporaryFile() as lock:
-        for phase in phases_of(args, Path(lock.name)):
-            passed = {name for name, job in report["jobs"].items() if job["status"] == jobs.PASSED}
-            left = {name: job for name, job in phase.jobs.items() if name not in passed}
-            for name, result in jobs.run_all(left, args.jobs, start + phase.ends * args.seconds):
-                record(report, name, result, args.json)
-                print(f"[{time.monotonic() - start:3.0f} s] {name}: {result['status']}", flush=True)
-                if result["status"] == jobs.FAILED:
-                    print(result["output"], flush=True)
+        phases = phases_of(args, Path(lock.name))
+        for phase in phases:
+            run(phase, (jobs.PASSED,))
+        # What ran out of its share gets the time that is left.
+        for phase in phases:
+            if time.monotonic() < start + args.seconds:
+                run(phase._replace(ends=1), (jobs.PASSED, jobs.FAILED))
     return summarise(report, args.json)
 
 

@@ -18,13 +18,13 @@ GOALS = {
 }
 # Changes to the default plan.
 VARIANTS = {
-    "patience 2": {"patience": 2},
-    "patience 4": {"patience": 4},
-    "tiles of 2 rows": {"tile_rows": 2},
+    "patience_2": {"patience": 2},
+    "patience_4": {"patience": 4},
+    "tile_rows_2": {"tile_rows": 2},
     "sorted": {"order": "sorted"},
-    "as given": {"order": "given"},
-    "64 registers": {"registers": 64},
-    "96 registers": {"registers": 96},
+    "as_given": {"order": "given"},
+    "registers_64": {"registers": 64},
+    "registers_96": {"registers": 96},
 }
 # A variant must save this much to count as a gain.
 GAIN = 0.02

@@ -1,5 +1,6 @@
 """XML as robots' tools take it."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,22 @@ def parse(file: Path, *roots: str) -> Element:
     if root.tag not in roots:
         raise TorchrayError(f"it starts with <{root.tag:.60}>, and not with <{roots[0]}>")
     return root
+
+
+def check_spelling(element: Element, *names: str, closed: bool = False) -> None:
+    """Refuses what was probably meant as one of `names`, and would be passed over. An attribute's name starts with @.
+
+    An element that is `closed` holds nothing else, so any other name may stand for one that it lacks.
+    """
+    given = {*(f"@{name}" for name in element.attrib), *(child.tag for child in element)}
+    lacking = [name for name in names if name not in given]
+    for name in sorted(given.difference(names)):
+        meant = difflib.get_close_matches(name.lower(), names, 1, 0.8) or [*lacking[:1] * closed]
+        meant = meant or [other for other in lacking if {name, other} == {"origin", "pose"}]
+        if meant and ":" not in name:
+            found, wanted = (f"the attribute {x[1:]:.60}" if x[0] == "@" else f"<{x:.60}>" for x in (name, meant[0]))
+            subject = f" {element.get('name')!r:.100}" * ("name" in element.attrib)
+            raise TorchrayError(f"the <{element.tag}>{subject} has {found}, which means nothing there; is it {wanted}?")
 
 
 def numbers(text: str | None, default: Sequence[float], what: str) -> Array:

@@ -15,6 +15,18 @@ from torchray.checks import Array
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.files import progress, reading
 
+# A shape has a default for each, which would hide a slip.
+_PARTS = {
+    "box": ("size",),
+    "ellipsoid": ("radii",),
+    "sphere": ("radius",),
+    "cylinder": ("radius", "length"),
+    "capsule": ("radius", "length"),
+    "plane": ("normal", "size"),
+    "mesh": ("uri", "scale", "submesh"),
+    "heightmap": ("uri", "size", "pos"),
+}
+
 
 def read(file: Path, options: Options) -> Document:
     root = markup.parse(file, "sdf", "gazebo")
@@ -66,6 +78,7 @@ class _Scope:
 
     def __init__(self, element: Element, file: Path, library: _Library) -> None:
         self.element, self.file, self.library = element, file, library
+        markup.check_spelling(element, "model", "include", "link", "static", "pose")
         self._inner: dict[Element, _Scope] = {}
         self._poses: dict[Element, Array | None] = {}
         for part in progress(list(element), f"parts of {file.name}"):
@@ -116,6 +129,7 @@ class _Scope:
         """Of a link, joint, frame or model, in this scope."""
         if part not in self._poses:
             self._poses[part] = None
+            markup.check_spelling(part, "pose")
             pose, placed = part.find("pose"), part.get("placement_frame") or _text(part, "placement_frame")
             base = {"frame": part.get("attached_to", ""), "joint": _text(part, "child")}.get(part.tag, "")
             if part.tag == "include":
@@ -130,7 +144,9 @@ class _Scope:
 
     def _link(self, link: Element) -> Node:
         node = Node(self._name(link), self._pose(link), is_body=True)
+        markup.check_spelling(link, "visual", "collision")
         for element in link.findall(self.library.tag):
+            markup.check_spelling(element, "geometry", "pose")
             geometry, pose = element.find("geometry/*"), element.find("pose")
             if geometry is not None and geometry.tag != "empty":
                 base = np.linalg.inv(node.matrix) @ self.frame(_relative_to(pose)) if _relative_to(pose) else IDENTITY
@@ -140,6 +156,7 @@ class _Scope:
 
     def _shape(self, geometry: Element) -> Node:
         kind = geometry.tag
+        markup.check_spelling(geometry, *_PARTS.get(kind, ()), closed=kind not in ("mesh", "heightmap"))
 
         def read(name: str, *default: float) -> Array:
             return markup.numbers(geometry.findtext(name), default, f"the {name} of a <{kind}>")
@@ -210,6 +227,9 @@ def _relative_to(pose: Element | None) -> str:
 def _matrix(pose: Element | None) -> Array:
     if pose is None:
         return IDENTITY
+    markup.check_spelling(pose, "@relative_to", "@degrees", "@rotation_format")
+    if not (pose.text or "").strip() and (len(pose) or {"xyz", "rpy", "pos"} & set(pose.attrib)):
+        raise TorchrayError("a pose has its numbers as text, as in <pose>0 0 1 0 0 0</pose>")
     if pose.get("rotation_format") == "quat_xyzw":
         values = markup.numbers(pose.text, (0, 0, 0, 0, 0, 0, 1), "a pose")
         return affine(turn(np.roll(values[3:], 1)), values[:3])

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from torchray.assets import markup
-from torchray.assets.addresses import locate
+from torchray.assets.addresses import locate, packages_in
 from torchray.assets.graph import IDENTITY, Document, Node, Options, Shape, affine, turn_by_rpy
 from torchray.assets.mesh_files import MeshFiles
 from torchray.checks import Array
@@ -26,9 +26,21 @@ class Robot:
             raise TorchrayError("it has xacro macros; expand them first, with: xacro IN > OUT.urdf")
         compiler = self.root.find("mujoco/compiler")
         self.compiler = {} if compiler is None else dict(compiler.attrib)
+        markup.check_spelling(self.root, "link", "joint")
+        for link in self.root.findall("link"):
+            markup.check_spelling(link, "visual", "collision")
+        for joint in self.root.findall("joint"):
+            _check_origin(joint)
+        addresses = (mesh.get("filename", "") for mesh in self.root.iterfind("link/*/geometry/mesh"))
+        self._packages = packages_in(addresses)
+
+    def has(self, tag: str) -> bool:
+        """Whether it has a "visual" or a "collision" shape."""
+        return self.root.find(f"link/{tag}/geometry/*") is not None
 
     def shape(self, element: Element) -> tuple[Shape, Array] | None:
         """Of a <visual> or a <collision>, with its scale."""
+        _check_origin(element, "geometry")
         geometry = element.find("geometry/*")
         if geometry is None:
             return None
@@ -38,9 +50,11 @@ class Robot:
             return markup.numbers(geometry.get(name), [np.nan] * count, f"the {name} of a <{kind}>")
 
         if kind == "mesh":
+            markup.check_spelling(geometry, "@filename", "@scale")
             # One number stands for three in many files.
-            scale = geometry.get("scale", "").split()
-            factors = markup.numbers(" ".join(scale * 3 if len(scale) == 1 else scale), (1, 1, 1), "a mesh's scale")
+            scale = geometry.get("scale", "")
+            is_one = len(scale.split()) == 1 and scale.count(",") < 2
+            factors = markup.numbers(scale, (1,) if is_one else (1, 1, 1), "a mesh's scale") * np.ones(3)
             return self.meshes.shape(self._mesh_file(geometry.get("filename", ""))), factors
         size = np.zeros(3)
         if kind == "box":
@@ -62,12 +76,12 @@ class Robot:
         for place in [stripped] * (self.compiler.get("strippath") == "true") + [folder / address]:
             if os.path.isfile(place):
                 return place
-        return locate(address, self.file, self.folders)
+        return locate(address, self.file, self.folders, self._packages)
 
 
 def read(file: Path, options: Options) -> Document:
     robot, links = Robot(file, options.folders), dict[str, Node]()
-    tag = options.shapes or ("collision" if robot.root.find("link/visual/geometry/*") is None else "visual")
+    tag = options.shapes or ("visual" if robot.has("visual") else "collision")
     for link in progress(robot.root.findall("link"), f"links of {file.name}"):
         name = link.get("name", "")
         if not name or name in links:
@@ -77,7 +91,9 @@ def read(file: Path, options: Options) -> Document:
             try:
                 found = robot.shape(element)
             except TorchrayError as error:
-                other = "; or try shapes='collision'" * (options.shapes is None and tag == "visual")
+                other = "; or try shapes='collision'" * (
+                    not options.shapes and tag == "visual" and robot.has("collision")
+                )
                 raise type(error)(f"for the link {name!r:.100}, {error}{other}") from None
             if found is not None:
                 matrix = origin(element) @ affine(np.diag(found[1]))
@@ -99,6 +115,12 @@ def read(file: Path, options: Options) -> Document:
     for node in set(links.values()).difference(reached):
         raise TorchrayError(f"its joints form a loop, at or above the link {node.name!r:.100}")
     return Document(Node(children=list(roots.values())), 1.0, "z")
+
+
+def _check_origin(element: Element, *others: str) -> None:
+    markup.check_spelling(element, "origin", *others)
+    for given in element.findall("origin"):
+        markup.check_spelling(given, "@xyz", "@rpy", closed=True)
 
 
 def origin(element: Element) -> Array:

@@ -33,6 +33,8 @@ class Table(NamedTuple):
     titles: list[str] | None
     # Whether a column numbers the lasers, each once.
     by_channel: bool = False
+    # Whether each row could also be one number with a decimal comma.
+    has_bare_commas: bool = False
 
 
 class _Header(NamedTuple):
@@ -66,7 +68,8 @@ def read_csv(file: Path) -> Table:
         angles.append([_angle(cells, place, number, title) for place, title in zip(header.places, titles, strict=True)])
         if header.channel is not None:
             channels.update(cells[header.channel : header.channel + 1])
-    return Table(np.array(angles), header.titles, len(channels) == len(rows))
+    has_bare_commas = all(re.fullmatch(r"\D?\d+,\d+", line) for _, line in rows)
+    return Table(np.array(angles), header.titles, len(channels) == len(rows), has_bare_commas)
 
 
 def _is_checksum(cells: list[str], places: list[int]) -> bool:

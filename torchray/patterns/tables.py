@@ -50,6 +50,8 @@ def read_angles(
         with file.open("rb") as stream:
             if stream.read(2) == b"\xee\xff":
                 raise UnsupportedError("it is Hesai's binary correction; only the CSV of a unit that spins can be read")
+        if suffix == ".json":
+            raise TorchrayError("it is no table of angles; Ouster's metadata is for read_ouster")
         if suffix == ".npy" and columns is not None:
             raise TorchrayError("a .npy file has one beam a row; leave out `columns`, or save the rings as CSV")
         table = _read_npy(file) if suffix == ".npy" else read_csv(file)
@@ -96,8 +98,29 @@ def _rings(table: Table, unit: str | None, columns: int) -> Beams:
             "its first column spans less than its second, so it may not be the elevation; "
             "add the header 'elevation,azimuth' or 'azimuth,elevation'"
         )
+    if not table.titles and table.angles.shape[1] == 2:
+        _check_pairs(table)
+    if len(angles) > LIKELY_RINGS and table.angles.shape[1] == 2 and not table.by_channel:
+        raise TorchrayError(
+            f"its {len(angles)} rows are likely a scan; leave out `columns`, or number the rings in a column 'channel'"
+        )
     offset, elevation = _radians(angles, titles, unit)
     return full_turn(elevation, offset, columns)
+
+
+def _check_pairs(table: Table) -> None:
+    """Two untitled values need not be an elevation and an offset."""
+    first, second = table.angles.T
+    if not second.any():
+        return
+    if len(first) > 1 and first[0] in (0, 1) and (np.diff(first) == 1).all():
+        raise TorchrayError(
+            "its first column may number the rings; add the header 'channel,elevation' or 'elevation,azimuth'"
+        )
+    if table.has_bare_commas:
+        raise TorchrayError(
+            "each row may be one elevation with a decimal comma; write points, or add the header 'elevation,azimuth'"
+        )
 
 
 def _radians(angles: Array, titles: list[str], unit: str | None) -> tuple[Array, Array]:

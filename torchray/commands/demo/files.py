@@ -13,7 +13,9 @@ import torch
 from torchray import rotations
 from torchray.assets import formats
 from torchray.assets.graph import turn, unique
+from torchray.assets.urdf import Robot
 from torchray.errors import TorchrayError
+from torchray.files import reading
 from torchray.scene import HeightField, Mesh, Scene
 from torchray.scene.description import KINDS
 from torchray.scene.model_files import is_urdf
@@ -50,8 +52,9 @@ class Sources:
         return sources
 
     def options(self, file: Path) -> dict[str, Any]:
-        """For `Scene.from_file`. The unit and the axis are the scene's, if there is one."""
-        names = _OPTIONS if self.scene in (None, file) else ("shapes", "folders")
+        """For `Scene.from_file`. The unit and the axis are for the files that have none, or else for the scene."""
+        bare = [each for each in (self.model, self.scene) if each and each.suffix.lower() in (".obj", ".stl", ".ply")]
+        names = _OPTIONS if file in (bare or [self.scene or self.model]) else ("shapes", "folders")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def read(self, file: Path) -> Scene:
@@ -65,9 +68,14 @@ class Sources:
 
     @property
     def is_for_mujoco(self) -> bool:
-        if self.model is not None and self.model.suffix.lower() in formats.READERS:
-            return is_urdf(self.model) and set(self.options(self.model)) <= {"folders"}
-        return True
+        if self.model is None or self.model.suffix.lower() not in formats.READERS:
+            return True
+        if not is_urdf(self.model) or set(self.options(self.model)) - {"folders"}:
+            return False
+        with reading(self.model) as file:
+            robot = Robot(file)
+        # MuJoCo would drop the only shapes that it has.
+        return robot.has("collision") or not robot.has("visual") or robot.compiler.get("discardvisual") == "false"
 
 
 def add_scene(spec: Any, scene: Scene, prefix: str = "", world: Any = None) -> None:
