@@ -35,15 +35,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Triton's interpreter takes seconds a cast, so by default it runs only the tests of the kernels themselves."""
+    """Triton's interpreter takes seconds a cast, so by default it runs only two files of tests."""
     for item in items:
-        on_interpreter = getattr(item, "callspec", None) and item.callspec.params.get("kernel") == "interpreter"
-        if on_interpreter:
+        if getattr(item, "callspec", None) and item.callspec.params.get("kernel") == "interpreter":
             item.add_marker(pytest.mark.triton)
         quick = config.getoption("ptx") or item.path.stem in ("test_geometry_cases", "test_sensor_inputs")
-        if on_interpreter and not quick:
+        if item.get_closest_marker("triton") and not quick:
             item.add_marker(pytest.mark.slow)
-            item.add_marker(pytest.mark.interpreted)
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,8 @@ def test_the_cpu_kernel_is_right_when_built_another_way(option):
     ("capability", "names"),
     [
         ("90", ["place", "mounts", "sort", "cast"]),
-        pytest.param("90", ["cast ids", "cast jitter", "cast variables", "cast ids jitter variables"], marks=SLOW),
+        pytest.param("90", ["cast ids", "cast jitter", "cast variables"], marks=SLOW),
+        pytest.param("90", ["cast jitter variables", "cast ids jitter variables"], marks=SLOW),
         pytest.param("80", ["cast", "cast jitter variables", "cast ids variables"], marks=SLOW),
         pytest.param("90", ["cull", "refit geoms", "refit surface"], marks=SLOW),
         pytest.param(
@@ -87,7 +88,7 @@ def test_triton_compiles_for_ampere_and_hopper_without_spills(capability, names)
     for name, usage in zip(names, kernels.values(), strict=True):
         assert (usage["stack"], usage["local"]) == (0, 0), name
         if name.startswith("cast"):
-            assert usage["reg"] <= (88 if "ids" in name else 72) + 8 * ("jitter" in name), name
+            assert usage["reg"] <= (72, 88, 96)[("ids" in name) + ("jitter" in name)], name
             # More would mean that a lane's words are spread over other lanes.
             assert (usage["shared"], usage["shuffles"]) == (0, 1), name
             assert usage["wide_loads"] >= 25, name

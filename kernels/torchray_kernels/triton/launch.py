@@ -70,7 +70,7 @@ def trace(geometry: Geometry, rays: Rays, poses: Poses, hits: Hits, launcher: La
     )
     named = any(part is not None for part in (hits.normal, hits.geom_id, hits.body_id, hits.face_id, rays.passed))
     # The fewest that spill nothing, on sm_80 and sm_90 with Triton 3.6 and 3.8.
-    registers = (88 if named else 72) + (0 if rays.key is None else 8)
+    registers = (72, 88, 96)[named + (rays.key is not None)]
     options = _options(per_frame, warps=1) | {"NAMED": named, "maxnreg": plan.registers or registers}
     limits = float(rays.min_distance), float(rays.max_distance), float(rays.miss)
     programs = triton.cdiv(per_frame, options["BLOCK"])
