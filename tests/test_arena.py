@@ -29,7 +29,7 @@ def arena_of(envs=3, **options):
     return Arena(parts_of(envs, **options), num_envs=envs)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_parts_lie_in_order_in_one_tensor_through_resets(device, compiled):
     arena, alone, proprio = arena_of().to(device), parts_of(), np.arange(12.0).reshape(3, 4)
     step, view = torch.compile(arena, fullgraph=True) if compiled else arena, arena["depth"]

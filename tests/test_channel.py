@@ -74,6 +74,7 @@ def test_a_collector_killed_while_it_holds_a_slot_gives_an_error():
 
 
 @pytest.mark.parametrize("frames", [1, 9])
+@pytest.mark.slow
 def test_a_receiver_lets_go_of_the_slots_when_it_closes_or_the_frames_end(frames):
     sender, receiver = torchray.frame_channel()
     with spawned(collect, sender, "cpu"), receiver:
@@ -107,6 +108,7 @@ def test_a_silent_peer_times_out():
     os.close(still_open)
 
 
+@pytest.mark.slow
 def test_a_second_process_cannot_use_the_same_end():
     sender, receiver = torchray.frame_channel()
     with spawned(collect, sender, "cpu") as first, spawned(collect, sender, "cpu") as second, receiver:

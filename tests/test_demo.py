@@ -8,7 +8,8 @@ from tests.test_cli import status
 from torchray.commands.demo.picture import READING_HEIGHT, WIDTH
 
 
-@pytest.mark.parametrize("robot", ["built-in", pytest.param("g1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("robot", ["built-in", "g1"])
 def test_the_demo_reports_its_rate_and_draws_the_terrain(robot, request, tmp_path, capsys):
     own = ["--model", request.getfixturevalue("g1"), "--body", "torso_link"] if robot == "g1" else []
     assert status(["demo", "--envs", "3", "--steps", "5", "--output", tmp_path / "depth.png", *own]) == 0

@@ -99,6 +99,7 @@ def test_torch_func_reaches_a_mount_through_functional_call():
         )
 
 
+@pytest.mark.slow
 def test_a_learned_mount_is_shared_with_a_compiled_pipeline():
     mount = Mount(1, pos=torch.nn.Parameter(torch.zeros(3)))
     pipeline = torchray.Pipeline(

@@ -174,7 +174,7 @@ def agreed_rollout(pipeline, states):
     return expected
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 40))])
 def test_every_output_is_whole_and_copies_agree(seed):
     (pipeline, shaky), states = random_pipeline(seed), states_of(seed)
     expected = agreed_rollout(pipeline, states)
@@ -217,7 +217,8 @@ def test_joined_sensors_compile():
 @pytest.mark.parametrize(
     ("seed", "backend"),
     [
-        *((seed, "aot_eager") for seed in range(4)),
+        (2, "aot_eager"),
+        *(pytest.param(seed, "aot_eager", marks=pytest.mark.slow) for seed in (0, 1, 3)),
         *(pytest.param(seed, "inductor", marks=pytest.mark.slow) for seed in (3, 4)),
     ],
 )

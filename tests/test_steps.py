@@ -51,6 +51,7 @@ def last(module, *heights):
         lambda: Arena({"scan": scan()}, num_envs=1, key="height"),
     ],
 )
+@pytest.mark.slow
 def test_kept_outputs_stay_as_they_were(way, make):
     module = way(make())
     with torch.no_grad():

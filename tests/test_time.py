@@ -173,7 +173,9 @@ def full_state(step, envs, device="cpu"):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["depth", "sectors", "height"])
+@pytest.mark.parametrize(
+    "kind", ["depth", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sectors", "height"))]
+)
 def test_every_option_compiles_to_one_graph_that_equals_eager(device, kind, backend):
     states, counter, results = (
         [full_state(step, 5, device) for step in range(12)],

@@ -10,7 +10,7 @@ TOLERANCE = 1e-3
 
 
 @pytest.mark.parametrize("name", workloads.NAMES)
-@pytest.mark.parametrize("robot", ["built-in", "g1"])
+@pytest.mark.parametrize("robot", ["built-in", pytest.param("g1", marks=pytest.mark.slow)])
 def test_workloads_agree_with_mujoco(device, name, robot, request):
     envs, stride = {
         "height_scan": (215, 1),
