@@ -54,7 +54,7 @@ class Sources:
     def options(self, file: Path) -> dict[str, Any]:
         """For `Scene.from_file`. The unit and the axis are for the files that have none, or else for the scene."""
         bare = [each for each in (self.model, self.scene) if each and each.suffix.lower() in (".obj", ".stl", ".ply")]
-        names = _OPTIONS if file in (bare or [self.scene or self.model]) else ("shapes", "folders")
+        names = _OPTIONS if file in bare or (not bare and self.scene in (None, file)) else ("shapes", "folders")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def read(self, file: Path) -> Scene:
