@@ -223,6 +223,7 @@ def test_a_missing_framework_gives_its_command(name, package, monkeypatch):
         importlib.import_module(f"torchray.integrations.{name}")
 
 
+@pytest.mark.slow
 def test_no_simulator_or_framework_is_imported_with_torchray():
     names = (
         "mujoco warp mujoco_warp mjbatch motrixsim pydrake trimesh mjlab unisim unilab rsl_rl torchrl viser matplotlib"

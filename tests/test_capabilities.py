@@ -154,6 +154,7 @@ def test_what_a_backend_leaves_out_is_unknown():
         report.require("hfield")
 
 
+@pytest.mark.slow
 def test_the_contract_needs_no_backend():
     script = """
 import sys

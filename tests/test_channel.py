@@ -62,6 +62,7 @@ def test_a_collector_hands_frames_over_and_overwrites_none(device):
     close(relay_heights(device), [1, 2, 3, 4, 5])
 
 
+@pytest.mark.slow
 def test_a_collector_killed_while_it_holds_a_slot_gives_an_error():
     sender, receiver = torchray.frame_channel()
     with spawned(collect, sender, "cpu", "killed"), receiver:
@@ -91,6 +92,7 @@ def hold_and_die(receiver):
     die(receiver.receive())
 
 
+@pytest.mark.slow
 def test_a_consumer_killed_while_it_holds_a_slot_gives_an_error():
     sender, receiver = torchray.frame_channel()
     with spawned(hold_and_die, receiver), sender:

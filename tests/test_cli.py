@@ -96,6 +96,7 @@ def test_what_is_added_to_a_model_takes_none_of_its_defaults(command, capsys):
     assert "hit nothing" not in said.err
 
 
+@pytest.mark.slow
 def test_spaces_and_accents_survive_an_ascii_terminal_with_the_core_packages_alone():
     (folder := Path("mes modèles 机器人")).mkdir()
     (folder / "l'été.xml").write_text(ROBOT.format("tête"), encoding="utf-8")
@@ -116,6 +117,7 @@ def test_spaces_and_accents_survive_an_ascii_terminal_with_the_core_packages_alo
     assert names["mount"].body == "tête"
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_quietly():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*TORCHRAY, "demo", "--eager", "--envs", "1", "--steps", "100000000"], **pipes) as process:

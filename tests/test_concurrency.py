@@ -61,7 +61,7 @@ def test_threads_that_race_to_a_new_scene_share_one_build():
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_used_sensor_works_in_a_child_process(method):
     check(scan := scan_of(ramp()))
     assert succeeds(method, check, scan)

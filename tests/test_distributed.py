@@ -9,7 +9,10 @@ import torch
 from tests.helpers import close
 from tests.test_processes import python
 
-pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed"),
+]
 
 # [rank, step, frame]: rank r's torso starts at 10 (1 + r) and rises by 1 a step, over ground at 1 + r.
 HISTORIES = np.array([9, 18])[:, None, None] + np.array([[0, 0, 1, 2], [0, 1, 2, 3]])

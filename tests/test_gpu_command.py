@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch):
     return run_phases
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_only_its_job_and_a_second_run_does_only_those(run, tmp_path, capsys):
     once = f"open({str(tmp_path / 'once')!r}, 'x')"
     first = {"test a": once, "test b": "import os; print('the cause', flush=True); os.abort()"}

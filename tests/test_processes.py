@@ -31,6 +31,7 @@ def python(*arguments, timeout=400, **environment):
     return done
 
 
+@pytest.mark.slow
 def test_importing_and_casting_print_nothing_and_a_fork_can_cast():
     script = """
 import os, sys
@@ -46,6 +47,7 @@ if hasattr(os, "fork"):
     assert done.stdout + done.stderr == ""
 
 
+@pytest.mark.slow
 def test_the_triton_path_needs_neither_warp_nor_mujoco():
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
     blocked = "import sys; sys.modules['warp'] = sys.modules['mujoco'] = None"

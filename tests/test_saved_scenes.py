@@ -197,7 +197,8 @@ def spoiled_json(value, rng):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("first_format", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("first_format", [True, False])
+@pytest.mark.slow
 def test_a_spoiled_file_is_refused_or_can_be_cast(tmp_path, first_format):
     rng, file, outcomes = np.random.default_rng(0), tmp_path / "s.npz", []
     small_scene().save(file)

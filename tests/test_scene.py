@@ -236,6 +236,7 @@ def move_the_wall(scene, pipe):
     scene.set_geom("wall", pos=(7, 0, 0))
 
 
+@pytest.mark.slow
 def test_a_spawned_process_has_its_own_variables():
     scene = Scene.from_arrays(["box"], size=[(1, 1, 1)], geom_names=["wall"]).with_variables(num_envs=1, geoms="wall")
     scene.set_geom("wall", pos=(2, 0, 0))

@@ -350,6 +350,7 @@ def mutated(whole, random):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["a.obj", *MESHES, *HEIGHT_MAPS, "RGB.bmp", "8.jpg"])
+@pytest.mark.slow
 def test_a_mutated_file_gives_a_map_or_names_itself(tmp_path, trimesh, name):
     whole, random, refusals = sample(tmp_path, name, trimesh), np.random.default_rng(0), []
     options = {} if name in ("a.obj", *MESHES) else {"cell_size": 1}

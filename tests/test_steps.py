@@ -65,6 +65,7 @@ def step_at_seven(pipeline):
     last(pipeline, 7, 7)
 
 
+@pytest.mark.slow
 def test_a_spawned_process_steps_its_own_copy():
     pipeline = history()
     last(pipeline, 1)
