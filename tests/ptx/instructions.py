@@ -101,8 +101,11 @@ class Instruction:
             result = f"({result}) & 1" if kind == "pred" else f"(u{width_of(kind)})({result})"
         return f"{self.word(operand or self.operands[0])} = {result};"
 
+    def address(self, operand):
+        return " + ".join(map(self.word, operand.strip("[] ").split("+")))
+
     def pointer(self, operand, kind, count=1):
-        address = " + ".join(map(self.word, operand.strip("[] ").split("+")))
+        address = self.address(operand)
         checked = f"global({address}, {count * width_of(kind) // 8}, {self.line})"
         return (
             f"{c_type(kind)}* at = {checked if 'global' in self.modifiers else f'(void*)(shared + (u16)({address}))'};"
@@ -138,12 +141,11 @@ class Instruction:
         """Eight lanes name the rows of each matrix, and four lanes share a row."""
         if "trans" in self.modifiers or "m8n8" not in self.modifiers:
             raise NotImplementedError(self.text)
-        address = " + ".join(map(self.word, self.operands[1].strip("[] ").split("+")))
         loads = (
             self.put(f"((u32*)(shared + (u16)offers[{8 * i} + thread % 32 / 4]))[thread % 4]", "u32", target)
             for i, target in enumerate(members(self.operands[0]))
         )
-        return self.wait("SYNC", address) + " ".join(loads)
+        return self.wait("SYNC", self.address(self.operands[1])) + " ".join(loads)
 
     def as_st(self):
         sources = members(self.operands[1])

@@ -41,7 +41,8 @@ def locate(address: str, file: Path, folders: Sequence[Path], packages: Collecti
         scheme, name, inside = package.groups()
         places = [folder / name / inside for folder in around]
         places += [folder / inside for folder in around if folder.name == name]
-        if scheme != "model":  # models' files are too much alike
+        # Models' files are too much alike for a folder of another name to stand in.
+        if scheme != "model" and not any(map(os.path.exists, places)):
             others = set(packages) - {name}
             is_last = all(any(os.path.isdir(folder / other) for folder in around) for other in others)
             holders = (folder for folder in around if _spelt(folder / inside) and folder.name not in others)

@@ -44,8 +44,8 @@ class Sources:
         sources = cls(**{name: options[name] for name in ("model", "scene", *_OPTIONS)})
         if (
             sources.scene is None
-            and sources.is_for_mujoco
             and not is_urdf(sources.model)
+            and sources.is_for_mujoco
             and any(options[name] for name in _OPTIONS)
         ):
             raise TorchrayError("--scale, --up, --shapes and --folders are for --scene, or a model that is not MJCF")
