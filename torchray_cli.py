@@ -5,6 +5,7 @@ Each subcommand imports what it needs when it runs, and returns the exit status.
 
 import argparse
 import io
+import os
 import re
 import sys
 import warnings
@@ -55,7 +56,7 @@ def _output(suffix: str) -> Callable[[str], Path]:
 
 
 def _folder(text: str) -> str:
-    if not Path(text).expanduser().is_dir():
+    if not os.path.isdir(os.path.expanduser(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder; a model goes before --folders")
     return text
 

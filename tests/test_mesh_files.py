@@ -270,6 +270,7 @@ def test_view_sees_what_its_printed_python_does(yard, capsys, line):
         ("r.xml --body base --scene ell.obj", "give --scale, the metres in its unit"),
         ("yard.sdf --body base --shapes collision", "try --shapes 'visual'"),
         ("--folders . yard.sdf --body base", "'yard.sdf' is not a folder"),
+        ("yard.sdf --body base --folders ~nobody-here", "'~nobody-here' is not a folder"),
     ],
 )
 def test_a_command_asks_for_flags(yard, capsys, line, message):
