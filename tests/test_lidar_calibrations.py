@@ -128,6 +128,8 @@ def test_single_beams_are_still_a_scan(tmp_path, text, options, azimuth):
         ("0,-15\n1,0\n0,15", {}, "may not be the elevation; add the header"),
         ("-14,9782\n12,981", {}, "angle of 9782 is over a turn"),
         (b"\xee\xff\x01\x05\x80", {}, "Hesai's binary correction"),
+        ("-15,n/a\n-5,8\n15,-8", {}, "line 1 has 'n/a' for 'column 2'"),
+        ("n/a,8\n-5,8\n15,-8", {}, "line 1 has 'n/a' for 'column 1'"),
         ("-15\n13,5", {}, "line 2 has more than 1 value:"),
         ("-0.2,0\n0.3,0", {}, "pass unit="),
         ("10,0\n" * 1025, {}, "1,025 rings, and the limit is 1024"),

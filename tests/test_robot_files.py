@@ -322,8 +322,10 @@ def test_an_sdf_height_map(tmp_path):
         (one_link(visual(BOX, tag="collision")), "no visual shapes; try shapes='collision'"),
         (one_link(visual("<mesh><uri>ftp://127.0.0.1:1/a.stl</uri></mesh>")), "nothing is fetched"),
         (ARM, "starts with <robot>, and not with <sdf>"),
+        (one_link(visual(BOX, '<pose degrees="yes">0 0 0 0 0 90</pose>')), "degrees must be true or false; got 'yes'"),
+        (sdf('<model name="m"><static>ture</static></model>'), "static must be true or false; got 'ture'"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_an_sdf_that_cannot_be_used_says_why(tmp_path, text, message):
     with pytest.raises(TorchrayError, match=message):

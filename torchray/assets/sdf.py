@@ -89,13 +89,14 @@ class _Scope:
         # Before SDF 1.7, a joint could have its link's name.
         frames = (*element.findall("joint"), *element.findall("frame"), *self._inner, *element.findall("link"))
         self._frames = {self._name(part): part for part in frames}
-        self._merged = [part for part in self._inner if _is_true(part.get("merge"))]
-        self.node = Node(static=_is_true(element.findtext("static")))
+        self._merged = [part for part in self._inner if _flag(part.get("merge"), "merge")]
+        self.node = Node(static=_flag(element.findtext("static"), "static"))
         self.node.joints = [(_text(each, "parent"), _text(each, "child")) for each in element.findall("joint")]
         for part in element:
             if part in self._inner:
                 inner, static = self._inner[part].node, part.findtext("static")
-                name, is_static = self._name(part) * (part not in self._merged), _is_true(static or str(inner.static))
+                name = self._name(part) * (part not in self._merged)
+                is_static = _flag(static, "static") if static else inner.static
                 self.node.children.append(replace(inner, name=name, matrix=self._pose(part), static=is_static))
             elif part.tag == "link":
                 self.node.children.append(self._link(part))
@@ -182,7 +183,7 @@ class _Scope:
             return Node(matrix=affine(offset=read("pos", 0, 0, 0)), shape=_terrain(file, read("size", 1, 1, 1)))
         shape = self.library.meshes.shape(file, _text(geometry, "submesh/name"))
         matrix = affine(np.diag(read("scale", 1, 1, 1)))
-        if shape.triangles and _is_true(geometry.findtext("submesh/center")):
+        if shape.triangles and _flag(geometry.findtext("submesh/center"), "center"):
             matrix = matrix @ affine(offset=-(shape.triangles[0].min(0) + shape.triangles[0].max(0)) / 2)
         return Node(matrix=matrix, shape=shape)
 
@@ -216,8 +217,11 @@ def _text(element: Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
-def _is_true(text: str | None) -> bool:
-    return (text or "").strip().lower() in ("true", "1")
+def _flag(text: str | None, name: str) -> bool:
+    word = (text or "").strip().lower()
+    if word not in ("true", "1", "false", "0", ""):
+        raise TorchrayError(f"{name} must be true or false; got {text!r:.100}")
+    return word in ("true", "1")
 
 
 def _relative_to(pose: Element | None) -> str:
@@ -234,4 +238,5 @@ def _matrix(pose: Element | None) -> Array:
         values = markup.numbers(pose.text, (0, 0, 0, 0, 0, 0, 1), "a pose")
         return affine(turn(np.roll(values[3:], 1)), values[:3])
     values = markup.numbers(pose.text, (0,) * 6, "a pose")
-    return affine(turn_by_rpy(np.radians(values[3:]) if _is_true(pose.get("degrees")) else values[3:]), values[:3])
+    angles = np.radians(values[3:]) if _flag(pose.get("degrees"), "degrees") else values[3:]
+    return affine(turn_by_rpy(angles), values[:3])

@@ -90,7 +90,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _find_header(lines: list[tuple[int, str]]) -> _Header:
     """The last line above the numbers that names the angles."""
-    found = None
+    found = spoilt = None
     for index, (number, line) in enumerate(lines):
         separator = next((mark for mark in _SEPARATORS if mark in line), ",")
         cells = [cell.strip().lower() for cell in _cells(line.lstrip("# "), separator)]
@@ -99,6 +99,9 @@ def _find_header(lines: list[tuple[int, str]]) -> _Header:
             if found is None and index:
                 break
             return found or _Header(separator, [0, 1], 2)
+        if not index and len(cells) == 2 and numbers == 1 and cells[1] and not _COMMENT.match(line):
+            # Unless a header follows, this is a row, and reading it will name its bad value.
+            spoilt = _Header(separator, [0, 1], 2)
         places = {
             name: [i for i, cell in enumerate(cells) if pattern.search(cell)] for name, pattern in _TITLES.items()
         }
@@ -117,7 +120,7 @@ def _find_header(lines: list[tuple[int, str]]) -> _Header:
             found = _Header(separator, angles, len(cells), [cells[place] for place in angles], channel, index + 1)
     if found is None and lines and "," not in (first := lines[0][1].strip('",')) and math.isfinite(_number(first)):
         return _Header(",", [0], 1)
-    if found is None:
+    if (found := found or spoilt) is None:
         first = repr(lines[0][1])[:80] if lines else "empty"
         raise TorchrayError(
             f"no line names an azimuth and an elevation or zenith (the first is {first}); add {_HEADER}"
