@@ -90,18 +90,13 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _find_header(lines: list[tuple[int, str]]) -> _Header:
     """The last line above the numbers that names the angles."""
-    found = spoilt = None
+    found = None
     for index, (number, line) in enumerate(lines):
-        separator = next((mark for mark in _SEPARATORS if mark in line), ",")
-        cells = [cell.strip().lower() for cell in _cells(line.lstrip("# "), separator)]
-        numbers = sum(math.isfinite(_number(cell)) for cell in cells)
+        separator, cells, numbers = _survey(line)
         if numbers >= 2 and 2 * numbers >= sum(map(bool, cells)) and not (_COMMENT.match(line) or _MARK.match(line)):
             if found is None and index:
                 break
             return found or _Header(separator, [0, 1], 2)
-        if not index and len(cells) == 2 and numbers == 1 and cells[1] and not _COMMENT.match(line):
-            # Unless a header follows, this is a row, and reading it will name its bad value.
-            spoilt = _Header(separator, [0, 1], 2)
         places = {
             name: [i for i, cell in enumerate(cells) if pattern.search(cell)] for name, pattern in _TITLES.items()
         }
@@ -118,14 +113,26 @@ def _find_header(lines: list[tuple[int, str]]) -> _Header:
             continue
         if found is None or len(angles) >= len(found.places):
             found = _Header(separator, angles, len(cells), [cells[place] for place in angles], channel, index + 1)
-    if found is None and lines and "," not in (first := lines[0][1].strip('",')) and math.isfinite(_number(first)):
+    return found or _untitled(lines[0][1] if lines else "")
+
+
+def _survey(line: str) -> tuple[str, list[str], int]:
+    """Its separator, its cells in lower case, and how many of those are numbers."""
+    separator = next((mark for mark in _SEPARATORS if mark in line), ",")
+    cells = [cell.strip().lower() for cell in _cells(line.lstrip("# "), separator)]
+    return separator, cells, sum(math.isfinite(_number(cell)) for cell in cells)
+
+
+def _untitled(line: str) -> _Header:
+    """From a first line that is neither a header nor two numbers."""
+    if "," not in (alone := line.strip('",')) and math.isfinite(_number(alone)):
         return _Header(",", [0], 1)
-    if (found := found or spoilt) is None:
-        first = repr(lines[0][1])[:80] if lines else "empty"
-        raise TorchrayError(
-            f"no line names an azimuth and an elevation or zenith (the first is {first}); add {_HEADER}"
-        )
-    return found
+    separator, cells, numbers = _survey(line)
+    if len(cells) == 2 and numbers == 1 and cells[1] and not _COMMENT.match(line):
+        # Reading it as a row will name its bad value.
+        return _Header(separator, [0, 1], 2)
+    first = repr(line)[:80] if line else "empty"
+    raise TorchrayError(f"no line names an azimuth and an elevation or zenith (the first is {first}); add {_HEADER}")
 
 
 def _number(cell: str) -> float:
