@@ -253,8 +253,8 @@ def test_blocks_of_environments_give_what_the_whole_batch_does(backend, monkeypa
     )
     pipeline, states = Pipeline(camera, *stages, num_envs=ENVS), states_of(0)
     expected = rollout(copy.deepcopy(pipeline), states)
-    for module in (nn.flow, torchray.ledger):
+    for module in (nn.blocks, torchray.ledger):
         monkeypatch.setattr(module, "BLOCK", 72)
-    monkeypatch.setattr(nn.flow, "COMPILED_BLOCK", 72)
+    monkeypatch.setattr(nn.blocks, "COMPILED_BLOCK", 72)
     module = pipeline if backend is None else torch.compile(pipeline, fullgraph=True, backend=backend)
     assert_agree(rollout(module, states), expected, *[1e-4] * (backend == "inductor"))

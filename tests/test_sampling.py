@@ -13,7 +13,8 @@ from tests.helpers import about, posed
 from torchray import cloud_ops, nn
 from torchray.errors import TorchrayError
 from torchray.module import empty
-from torchray.pipeline import blocks
+from torchray.nn import blocks
+from torchray.pipeline import joint
 from torchray_kernels.clouds import Grid
 
 LOW, HIGH = (0.0, -1.0, -0.83), (2.0, 0.6, 0.17)
@@ -182,7 +183,7 @@ def test_a_large_batch_is_taken_in_blocks_and_gives_the_same(last, monkeypatch):
         return torch.stack([pipeline(own.copy()) for own in states]).to_dict()
 
     whole, sizes, usual = run(), [], blocks.in_blocks
-    monkeypatch.setattr(blocks, "POINTS", 1600)
+    monkeypatch.setattr(joint, "POINTS", 1600)
     monkeypatch.setattr(blocks, "in_blocks", lambda *given: sizes.append(given[3]) or usual(*given))
     torch.testing.assert_close(run(), whole, rtol=0, atol=0)
     assert sizes == [2] * 3

@@ -13,7 +13,7 @@ from torchray import checks, limits
 from torchray.errors import TorchrayError
 from torchray.ledger import Dice, Ledger, commit
 from torchray.module import DeviceModule, by_rows
-from torchray.rotations import Pose
+from torchray.rotations import Pose, identity
 from torchray.rows import Rows, row_mask
 
 TIME_KEYS = ("reset", "step", "due")
@@ -55,13 +55,13 @@ class Tick(NamedTuple):
     ledger: Ledger
     # For the stage that makes the last values, where they go. An output that is not here is not wanted.
     into: Mapping[str, Tensor] | None = None
-    # Of the bodies that stages follow, [envs, 7]. A trial has none.
-    poses: Mapping[str | int, Tensor] | None = None
+    # Of the bodies that stages follow, [envs, 7]. A trial has None.
+    poses: Mapping[str | int, Tensor] | None = {}
 
     def pose(self, body: str | int) -> Pose:
         """In the world at this control step, of the body that the stage `follows`."""
         if self.poses is None:
-            pose = torch.eye(7, dtype=torch.float32, device=self.frame.device)[3].expand(len(self.frame), 7)
+            pose = identity(self.frame.device).expand(len(self.frame), 7)
         elif body in self.poses:
             pose = self.poses[body]
         else:

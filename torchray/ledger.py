@@ -169,8 +169,11 @@ class Dice:
         self._ledger, self._held, self._due = ledger, held, due
         self.key: Tensor | None = None
         self.used = 0
+        self._part_of: tuple[Dice, slice] | None = None
 
     def drawn(self) -> Tensor:
+        if self.key is None and self._part_of is not None:
+            self.key = self._part_of[0].drawn()[self._part_of[1]]
         if self.key is None:
             self.key = self._ledger.draw(self._held, self._due)
         return self.key
@@ -196,5 +199,5 @@ class Dice:
     def of_rows(self, rows: slice) -> "Dice":
         """Dice that give these rows the numbers that they would get next."""
         part = Dice(self._ledger, self._held, self._due)
-        part.key, part.used = self.drawn()[rows], self.used
+        part._part_of, part.used = (self, rows), self.used
         return part

@@ -74,6 +74,10 @@ class DeviceModule(torch.nn.Module):
         with torch.inference_mode(False):
             return pin_address(tensor.to(self.device, copy=True, memory_format=torch.contiguous_format))
 
+    def constant(self, values: Any) -> Tensor:
+        """Numbers or an array, as float32 here."""
+        return self.own(torch.as_tensor(values, dtype=torch.float32))
+
     def hold(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32, fill: float = 0) -> Tensor:
         """A new attribute that steps change. A pickle stores these, and makes all else again from the settings."""
         with torch.inference_mode(False):

@@ -43,6 +43,7 @@ class Description(NamedTuple):
     sectors: tuple[int, ...] = ()
     optics: Optics | None = None
     parallel: bool = False  # the rays of an orthographic camera
+    flat: bool = False  # it is yet to be flattened, as its sensor was asked to
     # From then on `value` is the first output, the others have their last form, and only time can still change them.
     settled: bool = False
     images: tuple[str, ...] = ()  # those of the others that were settled as images

@@ -35,6 +35,23 @@ def conjugate(quat: Tensor) -> Tensor:
     return torch.cat([quat[..., :1], -quat[..., 1:]], -1)
 
 
+def identity(device: torch.device) -> Tensor:
+    """A pose [1, 7]: a position, and then a quaternion."""
+    return torch.eye(7, dtype=torch.float32, device=device)[3:4]
+
+
+def compose(outer: Tensor, inner: Tensor) -> Tensor:
+    """From a pose `inner` in the frame `outer` to that pose in the frame that `outer` is given in."""
+    quat = outer[..., 3:]
+    return torch.cat([outer[..., :3] + rotate(quat, inner[..., :3]), multiply(quat, inner[..., 3:])], -1)
+
+
+def relative(frame: Tensor, pose: Tensor) -> Tensor:
+    """The reverse of `compose`."""
+    back = conjugate(frame[..., 3:])
+    return torch.cat([rotate(back, pose[..., :3] - frame[..., :3]), multiply(back, pose[..., 3:])], -1)
+
+
 def matrix(quat: Tensor) -> Tensor:
     return rotate(quat[..., None, :], torch.eye(3, dtype=quat.dtype, device=quat.device)).mT
 

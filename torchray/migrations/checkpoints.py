@@ -39,7 +39,7 @@ def upgrade_checkpoint(module: Producer, state_dict: dict[str, Any], prefix: str
         return
     state_dict[f"{prefix}_extra_state"] = module.get_extra_state()
     _move(state_dict, f"{prefix}sensor.", f"{prefix}lanes.0.sensor.")
-    _move_stages(state_dict, prefix, f"{prefix}lanes.0.flow.")
+    _move_stages(state_dict, prefix, f"{prefix}flows.0.")
 
 
 def _move_stages(state_dict: dict[str, Any], prefix: str, flow: str) -> None:
@@ -59,8 +59,7 @@ def install() -> None:
     usual = getattr(OnRobot, name)
 
     def load(module: OnRobot, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        _move_stages(state_dict, prefix, f"{prefix}flow.")
-        _move(state_dict, f"{prefix}flow.", f"{prefix}flows.0.")
+        _move_stages(state_dict, prefix, f"{prefix}flows.0.")
         usual(module, state_dict, prefix, *arguments)
 
     setattr(OnRobot, name, load)

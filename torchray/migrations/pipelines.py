@@ -41,8 +41,8 @@ def open_pipeline(pipeline: Pipeline, old: Old) -> None:
         getattr(lane.clock, name).copy_(getattr(clock, name))
     stored.followers.clocks.add(lane.clock)
     _carry_hits(lane.sensor, stored, stages)
-    latest = last_reading(lane.sensor, lane.clock) if lacks_frames(lane.flow) else None
-    carry_frames(lane.flow, stages, lane.clock.frame, latest)
+    latest = last_reading(lane.sensor, lane.clock) if lacks_frames(pipeline.flows[0]) else None
+    carry_frames(pipeline.flows[0], stages, lane.clock.frame, latest)
 
 
 def _become_with(module: Any, old: Old, settings: dict[str, Any], stages: Sequence[Module], miss: float) -> None:
@@ -59,15 +59,14 @@ def _become_with(module: Any, old: Old, settings: dict[str, Any], stages: Sequen
 
 
 def _carry_hits(source: Sensor, stored: Sensor, stages: Sequence[Module]) -> None:
-    for name in source.rig.held:
-        getattr(source.rig, name).copy_(getattr(stored.rig, name))
-    for name in source.held:
-        held = getattr(stored, name)
-        if source.shape != stored.shape and name.startswith("last_") and name != "last_pose":
-            # A camera with several outputs used to cast the pixels that its crop removes.
-            crop = next(stage for stage in stages if isinstance(stage, Crop))
-            held = crop.within(held.unflatten(-1, stored.shape[1:])).flatten(-2)
-        getattr(source, name).copy_(held)
+    for part, old in ((source, stored), (source.rig, stored.rig), (source.reader, stored.reader)):
+        for name in part.held:
+            held = getattr(old, name)
+            if source.shape != stored.shape and name.startswith("last_") and name != "last_pose":
+                # A camera with several outputs used to cast the pixels that its crop removes.
+                crop = next(stage for stage in stages if isinstance(stage, Crop))
+                held = crop.within(held.unflatten(-1, stored.shape[1:])).flatten(-2)
+            getattr(part, name).copy_(held)
 
 
 def open_arena(arena: Arena, old: Old) -> None:

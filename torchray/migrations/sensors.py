@@ -105,7 +105,7 @@ def _open(sensor: Sensor, old: Old, own: dict[str, Any]) -> None:
 
 
 def _carry_state(sensor: Sensor, clock: Clock, old: Old) -> None:
-    held = {name: getattr(sensor, name) for name in sensor.held}
+    held = {name: getattr(part, name) for part in (sensor, sensor.reader) for name in part.held}
     for name in held.keys() & {"lens_errors", "first_scan", "sweep_start", "sweep_end"}:
         held[name].copy_(old[name])
     if "jitter_key" in held:
@@ -122,9 +122,9 @@ def _carry_state(sensor: Sensor, clock: Clock, old: Old) -> None:
     if "last_point" in held:
         # Points were not held. A sensor whose readings may be spoilt still works them out from the distances.
         twin = sensor.source()
-        twin.prepare(spoilt=True, posed=False)
-        for name in twin.held:
-            getattr(twin, name).copy_(held[name])
+        twin.prepare(spoilt=True)
+        for name in twin.reader.held:
+            getattr(twin.reader, name).copy_(held[name])
         points = last_reading(twin, clock).output("point").flatten(1, -2)
         held["last_point"].copy_(points.mT if planar else points)
 
@@ -151,7 +151,7 @@ def _measured(sensor: Sensor, clock: Clock, old: Old) -> Tensor:
         return distance
     if quantity == "depth":
         tick = still(clock)
-        placed = sensor.rig.place(_any_poses(sensor, clock.num_envs), clock.num_envs, tick)
+        placed = sensor.rig.place(sensor.world, _any_poses(sensor, clock.num_envs), clock.num_envs, tick)
         return distance * in_torch.scale(sensor.aim(placed, tick).rays)[0]
     quat, points = old["held_frames"][:, :, None, 3:], old["points"]
     if old["alignment"] != "full":
@@ -162,7 +162,7 @@ def _measured(sensor: Sensor, clock: Clock, old: Old) -> Tensor:
 
 
 def _any_poses(sensor: Sensor, envs: int) -> Poses:
-    rest = torch.eye(7, dtype=torch.float32, device=sensor.device)[3].repeat(envs, sensor.world.num_bodies, 1)
+    rest = rotations.identity(sensor.device).repeat(envs, sensor.world.num_bodies, 1)
     return Poses(rest[..., :3], rest[..., 3:], sensor.world.variants)
 
 

@@ -11,8 +11,7 @@ from torch.nn import Module
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.module import by_row
-from torchray.nn.flow import is_simulated
-from torchray.nn.stage import Stage, plain_attributes
+from torchray.nn.stage import Stage, is_simulated, plain_attributes
 from torchray.nn.timing import History
 from torchray.nn.values import Normalize
 from torchray.reading import Description, Reading, axes_of

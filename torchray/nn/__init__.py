@@ -1,11 +1,11 @@
 """Stages: what becomes of a reading on its way to the policy. They know no scene."""
 
 from torchray.clock import State, Tick
+from torchray.nn.branch import Branch, PerSensor
 from torchray.nn.elevation import ElevationMap
-from torchray.nn.flow import Branch
 from torchray.nn.holes import BlindMargins, Dropout, EdgeHoles, Patches, WeakReturns
 from torchray.nn.image import Crop, GaussianBlur, Resize
-from torchray.nn.join import Join, PerSensor
+from torchray.nn.join import Join
 from torchray.nn.noise import DriftingBias, Quantize, RangeNoise, StereoNoise
 from torchray.nn.points import CropBox, Points
 from torchray.nn.presets import d435

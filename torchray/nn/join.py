@@ -1,16 +1,13 @@
-"""Several sensors in one pipeline: stages for each alone, and those that make one reading of all."""
+"""Stages that make one reading of several sensors'."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
 
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.nn.stage import Stage
-from torchray.reading import Description, Reading
-from torchray.settings import Configured
+from torchray.reading import POSE, Description, Reading
 
 # In the `frame` of a reading that will be joined: the number of the sensor's frame; the pose of the join's `body` when
 # that was taken; and, unless they are in the sensor's frame, the rotation that takes its normals there.
@@ -27,6 +24,7 @@ class Join(Stage):
     body, at every control step.
     """
 
+    needs = (POSE, NORMAL_TURN)
     # The body whose pose at capture each reading brings along, as `reading.frame["body"]`.
     body: str | int | None = None
 
@@ -40,14 +38,3 @@ class Join(Stage):
 
     def forward(self, x: Tensor, reset: Tensor | None = None) -> Tensor:
         raise TorchrayError(f"{type(self).__name__} needs to know its sensors, so it works only in a Pipeline")
-
-
-class PerSensor(Configured):
-    """A stage or a list of stages for each of the pipeline's sensors, in their order."""
-
-    def __init__(self, *stages: Module | Sequence[Module]) -> None:
-        super().__init__()
-        self.lists = stages
-
-    def forward(self, *arguments: Any) -> Any:
-        raise TorchrayError("a PerSensor works only in a Pipeline")

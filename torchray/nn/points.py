@@ -76,9 +76,9 @@ class Points(Join):
             count = reading.frame[NUMBER].shape[1:].numel()
             number, pose = reading.frame[NUMBER].reshape(envs, count), _split(reading.frame[POSE], count, 7)[:, :, 0]
             if self.body is not None:
-                pose = _relative(self._levelled(reading.frame[BODY].reshape(envs, count, 7)), pose)
+                pose = rotations.relative(self._levelled(reading.frame[BODY].reshape(envs, count, 7)), pose)
             elif now is not None:
-                pose = _relative(now, pose)
+                pose = rotations.relative(now, pose)
             value, valid = _split(reading.value, count), _split(reading.valid, count)
             if count > 1:
                 # An episode's first frame fills a history, and counts once.
@@ -105,19 +105,11 @@ class Points(Join):
         if self.body is not None:
             frame[POSE] = self._levelled(_split(readings[0].frame[BODY], 1, 7)[:, 0, -1])
         else:
-            frame[POSE] = (
-                torch.eye(7, dtype=torch.float32, device=points.device)[3].expand(envs, 7) if now is None else now[:, 0]
-            )
+            frame[POSE] = rotations.identity(points.device).expand(envs, 7) if now is None else now[:, 0]
         return Reading(points, valid, readings[0].description, {}, frame, tick)
 
     def _levelled(self, pose: Tensor) -> Tensor:
         return torch.cat([pose[..., :3], rotations.heading(pose[..., 3:])], -1) if self.heading else pose
-
-
-def _relative(frame: Tensor, pose: Tensor) -> Tensor:
-    back = rotations.conjugate(frame[..., 3:])
-    pos = rotations.rotate(back, pose[..., :3] - frame[..., :3])
-    return torch.cat([pos, rotations.multiply(back, pose[..., 3:])], -1)
 
 
 def _split(x: Tensor, sources: int, *last: int) -> Tensor:

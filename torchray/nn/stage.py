@@ -26,8 +26,10 @@ class Stage(Configured):
     # A body whose pose it needs, from `tick.pose`. It and the later stages then take a frame at every control step.
     follows: str | int | None = None
 
-    # What it reads from a reading's `pixels`, which the sensor then gives whatever its outputs.
+    # What it reads from a reading's `pixels` or `frame`, which the sensor then gives whatever its outputs.
     needs: ClassVar[tuple[str, ...]] = ()
+    # It draws from torch's generator, and not from its tick. A trial finds that out.
+    random = False
 
     # What a pipeline may assume in order to save work. A stage that says none of these is still right.
     # It keeps no state, and treats each environment alone.
@@ -114,6 +116,14 @@ class Stage(Configured):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.spec().items())
+
+
+def is_simulated(stage: torch.nn.Module) -> bool:
+    return isinstance(stage, Stage) and stage.simulated
+
+
+def is_passive(stage: torch.nn.Module) -> bool:
+    return isinstance(stage, Stage) and stage.passive
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:

@@ -165,6 +165,21 @@ class EveryStep(Stage):
         return reading.replace(tick=tick.by_steps()._replace(due=due, dice=Dice(tick.ledger, self.key, tick.stepped)))
 
 
+class Fresh(Stage):
+    """Adds the output "fresh": whether the newest frame is another than at the step before."""
+
+    passive = True
+
+    def bind(self, description: Description) -> Description:
+        self.serial = State((), torch.int64)
+        return description
+
+    def step(self, reading: Reading, tick: Tick | None) -> Reading:
+        serial, steps = reading.frame[SERIAL], None if tick is None else tick.by_steps()
+        fresh = serial >= 0 if steps is None else steps.recall(self.serial, -1) != steps.keep(self.serial, serial)
+        return reading.replace(frame={**reading.frame, "fresh": fresh})
+
+
 class Hold(Stage):
     """Rows that are not due keep their reading. It follows modules that draw from torch's generator at every call."""
 

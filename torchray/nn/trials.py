@@ -1,8 +1,9 @@
-"""Trials of a stage at construction, on copies of it. Run them under `fork_rng`."""
+"""Trials of a stage at construction, on copies of it. Run them under `trying`."""
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,20 @@ from torchray.reading import Description, Reading
 SEEDS = 16
 # Results that stay this near to their inputs, as a fraction, are a bias or noise and still metres.
 NEAR = 0.15
+
+
+@contextmanager
+def trying(device: torch.device) -> Iterator[None]:
+    """Leaves the user's random numbers as they were."""
+    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+def first_tick(device: torch.device) -> Tick:
+    """Of one environment, with the same random numbers at every trial."""
+    tick: Tick = Clock(1).to(device)(1, {}, Ledger())
+    tick.dice.key = torch.ones((1, 2), dtype=torch.int32, device=device)
+    return tick._replace(poses=None)
 
 
 def _name(stage: Stage) -> str:
@@ -41,9 +56,7 @@ def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
 
     def run(reading: Reading) -> Reading:
         twin.allocate(1, example)
-        tick = Clock(1).to(example.value.device)(1, {}, Ledger())
-        tick.dice.key = torch.ones((1, 2), dtype=torch.int32, device=example.value.device)
-        return _stepped(twin, reading, tick)
+        return _stepped(twin, reading, first_tick(example.value.device))
 
     return run
 
@@ -63,7 +76,7 @@ def rehearse(stage: Stage, example: Reading) -> bool:
         _seed(seed, device)
         for scale, restarts in ((first, True), (first, False), (1, True)):
             clock.reset(None if restarts else [])
-            tick = clock(envs, {}, ledger := Ledger())
+            tick = clock(envs, {}, ledger := Ledger())._replace(poses=None)
             tick.dice.key = torch.arange(2 * envs, dtype=torch.int32, device=device).view(envs, 2)
             value = _stepped(twin, batch.replace(value=(scale * base).to(example.value.dtype)), tick).value
             ledger.commit([])

@@ -36,13 +36,25 @@ class Normalize(Stage):
         return first.rescaled(scaled + self._offset if self._offset else scaled)
 
 
+class Settle(Stage):
+    """Works out the other outputs, so that later stages carry those and not what they are made from."""
+
+    stateless = passive = True
+
+    def bind(self, description: Description) -> Description:
+        return description.settle()
+
+    def step(self, reading: Reading, tick: Tick) -> Reading:
+        return reading.settle()
+
+
 class Flatten(Stage):
     """Every output to [envs, n]."""
 
     stateless = passive = True
 
     def bind(self, description: Description) -> Description:
-        return description.settle().replace(axes=("feature",), images=())
+        return description.settle().replace(axes=("feature",), images=(), flat=False)
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         flat, outputs = reading.settle().map(lambda x: x.flatten(1)), reading.description.outputs

@@ -65,6 +65,12 @@ def scale(rays: Rays) -> tuple[Tensor | float, Tensor | float]:
     return gain * cosines(rays) if rays.depth else gain, 0.0 if rays.offset is None else per_ray(rays, rays.offset)
 
 
+def distances(rays: Rays, measured: Tensor) -> Tensor:
+    """Along the rays, from measurements."""
+    gain, offset = scale(rays)
+    return (measured - offset) / gain
+
+
 def limits(rays: Rays) -> tuple[Tensor, Tensor]:
     """Near and far, as distances along the rays."""
     near, far = (rays.origins.new_full((1, 1), limit) for limit in (rays.min_distance, rays.max_distance))

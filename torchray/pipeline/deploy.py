@@ -11,17 +11,21 @@ from torch.nn import Module
 from torchray import checks
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.nn.flow import Flow, is_simulated
+from torchray.nn.flow import Flow
 from torchray.nn.join import START, STRIDE
 from torchray.nn.noise import Noise
 from torchray.nn.points import MEASUREMENTS, Points
+from torchray.nn.stage import is_simulated
 from torchray.nn.timing import History
 from torchray.pipeline import drivers
 from torchray.pipeline.feed import IDENTITY, Feed, Place
-from torchray.pipeline.joint import Body, followed, joins
+from torchray.pipeline.joint import Body, followed
+from torchray.pipeline.lane import prepare
 from torchray.pipeline.on_robot import OnRobot
+from torchray.pipeline.plan import JOINT, Plan
 from torchray.scene import Scene
 from torchray.sensors.camera import DepthCamera
+from torchray.sensors.keyed import Key, as_tuple, checked_key
 from torchray.sensors.lidar import Lidar
 from torchray.sensors.sensor import Sensor
 from torchray.settings import is_ours
@@ -29,50 +33,58 @@ from torchray.settings import is_ours
 
 def for_robot(
     sensors: Sequence[Sensor],
-    stages: Sequence[Sequence[Module]],
+    plan: Plan,
+    branch: Key | None,
     chosen: int | None,
-    *,
-    holes: float | None,
     formats: Mapping[str, Any],
+    holes: float | None,
     fresh: bool | None,
     pose: bool,
     outputs: Sequence[str] | str | None,
 ) -> OnRobot:
-    """`stages` are those of one branch, spelt out for each sensor. `formats` has "image", "scale" and "points"."""
-    halves = [joins(own).get((), (own, ())) for own in stages]
-    joined, wanted = _real(halves[0][1]), [outputs] if isinstance(outputs, str) else list(outputs or ())
-    if joined and chosen is not None:
-        raise TorchrayError(f"{type(joined[0]).__name__} joins all the sensors, so leave out sensor=")
-    numbers = range(len(sensors)) if chosen is None else [chosen]
-    given = {name: _by_sensor(name, value, sensors, numbers) for name, value in formats.items()}
-    follows, feeds, kept = followed(joined), [], [_real(halves[at][0]) for at in numbers]
+    """`formats` has "image", "scale" and "points"."""
+    numbers, path = _chosen(plan, branch, chosen)
+    joined, wanted = _real(plan.route(JOINT, path)), [outputs] if isinstance(outputs, str) else list(outputs or ())
+    given = {name: _by_sensor(name, value, sensors, numbers) for name, value in formats.items() if value is not None}
+    follows, feeds, kept = followed(joined), [], [_real(plan.route(at, path)) for at in numbers]
     # Points in a body's frame at capture need no odometry, unless something else asks where that body was.
     first = joined[0] if joined else None
     relative = isinstance(first, Points) and first.body is not None and not (first.heading or pose or follows)
     relative = relative and all(is_ours(type(stage)) for own in kept for stage in own)
     for at, own in zip(numbers, kept, strict=True):
-        sensor, driver = sensors[at], _driver(sensors[at], *(given[name].get(at) for name in formats))
-        if type(driver) is drivers.Scatter and not (joined and all(type(stage) is History for stage in own)):
-            raise UnsupportedError(
-                "this LiDAR's beams lie on no fixed rings, so its points make no range image; "
-                "with points=, no stage but noise, Latency and History may come before nn.Points"
-            )
+        sensor, described = sensors[at], {name: values[at] for name, values in given.items() if at in values}
+        driver = _driver(sensor, own if joined else None, **described) if described else None
         if not joined:
             _check_first(sensor)
-            _check_holes(sensor, halves[at][0], checks.fill(holes))
-        settings = {name: getattr(sensor.description, name) for name in ("quantity", "axes", "shape", "fill")}
-        settings |= dict(zip(("least", "most"), sensor.limits(), strict=True)) | {"others": _others(sensor, wanted)}
-        if joined or pose:
-            settings |= _places(sensor, getattr(first, "body", None), relative)
-        if joined:
-            settings |= _rays(sensor, driver)
-        feeds.append(Feed(**settings, holes=checks.fill(holes), flat=sensor.flat, driver=driver))
+            _check_holes(sensor, plan.route(at, path), checks.fill(holes))
+        settings = {name: getattr(sensor.description, name) for name in ("quantity", "axes", "shape", "fill", "flat")}
+        settings |= dict(zip(("least", "most"), sensor.limits(), strict=True))
+        settings |= _places(sensor, getattr(first, "body", None), relative) if joined or pose else {}
+        settings |= _rays(sensor, driver) if joined else {}
+        others = _others(sensor, wanted) if wanted else {}
+        feeds.append(Feed(**settings, holes=checks.fill(holes), driver=driver, others=others))
     scene = sensors[0].world.scene
     bodies = [(body, _place(scene, body, f"pose_{body}" if len(follows) > 1 else "pose")) for body in follows]
-    slow = any(sensors[at].clock is not None and sensors[at].clock.period != 1 for at in numbers)  # type: ignore[union-attr]
+    slow = any(clock is not None and clock.period != 1 for clock in (sensors[at].clock for at in numbers))
     every_step = bool(follows) or len(numbers) > 1 if fresh is None else bool(fresh)
     options = {"posed": not relative, "fresh": every_step, "slow": slow and fresh is None and not every_step}
     return OnRobot(feeds=feeds, stages=kept, joined=joined, bodies=bodies, wanted=wanted, **options)
+
+
+def _chosen(plan: Plan, branch: Key | None, sensor: int | None) -> tuple[Sequence[int], tuple[str, ...]]:
+    """The sensors' numbers, and the branch's path."""
+    if sensor is not None and (isinstance(sensor, bool) or sensor not in range(plan.sensors)):
+        raise TorchrayError(f"sensor must be the number of one of the {plan.sensors} sensors; got {sensor!r}")
+    numbers = range(plan.sensors) if sensor is None else [sensor]
+    path = () if branch is None else as_tuple(checked_key(branch))
+    for at in numbers:
+        if path not in (paths := [end.path for end in plan.ends if end.sensor in (at, JOINT)]):
+            raise TorchrayError(
+                f"branch must be one of {[checked_key(p) if p else None for p in paths]}; got {branch!r}"
+            )
+    if sensor is not None and (joined := plan.route(JOINT, path)):
+        raise TorchrayError(f"{type(joined[0]).__name__} joins all the sensors, so leave out sensor=")
+    return numbers, path
 
 
 def _real(stages: Sequence[Module]) -> list[Module]:
@@ -83,17 +95,25 @@ def _by_sensor(name: str, value: Any, sensors: Sequence[Sensor], numbers: Sequen
     """One value for all sensors of its kind, or a dict by their numbers."""
     kind = Lidar if name == "points" else DepthCamera
     fitting = [at for at in numbers if isinstance(sensors[at], kind)]
-    if value is not None and (not fitting or (isinstance(value, Mapping) and not set(value) <= set(fitting))):
+    if not fitting or (isinstance(value, Mapping) and not set(value) <= set(fitting)):
         raise TorchrayError(
             f"{name}= is for a {kind.__name__}, and those are the sensors {fitting}; got {value!r:.200}"
         )
     return dict(value) if isinstance(value, Mapping) else dict.fromkeys(fitting, value)
 
 
-def _driver(sensor: Any, image: Any, scale: float | None, points: int | None) -> Module | None:
-    if image is not None or scale is not None:
-        return drivers.image_of(sensor, image, scale)
-    return None if points is None else drivers.points_of(sensor, points)
+def _driver(
+    sensor: Any, before_join: Sequence[Module] | None, image: Any = None, scale: Any = None, points: Any = None
+) -> Module | None:
+    if points is None:
+        return None if image is None and scale is None else drivers.image_of(sensor, image, scale)
+    driver = drivers.points_of(sensor, points)
+    if type(driver) is drivers.Scatter and (before_join is None or set(map(type, before_join)) - {History}):
+        raise UnsupportedError(
+            "this LiDAR's beams lie on no fixed rings, so its points make no range image; "
+            "with points=, no stage but noise, Latency and History may come before nn.Points"
+        )
+    return driver
 
 
 def _others(sensor: Sensor, wanted: Sequence[str]) -> dict[str, Spec]:
@@ -130,7 +150,7 @@ def _rays(sensor: Sensor, driver: Module | None) -> dict[str, torch.Tensor | Non
     if driver is None and not sensor.has_fixed_rays:
         raise TorchrayError("this LiDAR's beams move on, so its ranges do not say where they were; give points=")
     source = sensor.source()
-    source.prepare(spoilt=True, posed=True, lined=True)
+    source.prepare([STRIDE], spoilt=True)
     pixels = source.blank().pixels
     offset = pixels[START].any() and type(driver) is not drivers.Scatter
     return {"stride": pixels[STRIDE].clone(), "start": pixels[START].clone() if offset else None}
@@ -146,8 +166,8 @@ def _check_first(sensor: Sensor) -> None:
 def _check_holes(sensor: Sensor, stages: Sequence[Module], holes: float | None) -> None:
     """A real reading's holes must be able to read what lost returns did in training."""
     source = sensor.source()
-    source.prepare(spoilt=True, posed=True, needs=[name for stage in stages for name in getattr(stage, "needs", ())])
-    flow = Flow(copy.deepcopy(stages), source.blank(), 1, flat=sensor.flat)
+    prepare(source, stages)
+    flow = Flow(copy.deepcopy(stages), source.blank(), 1)
     for stage, given in zip(flow.stages.values(), flow.descriptions, strict=False):
         noise = getattr(stage, "module", stage)
         if not isinstance(noise, Noise) or noise.fill is None or _same(noise.fill, given.miss):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchray import rotations
 from torchray.contract.protocols import Spec
-from torchray.nn.join import BODY, START, STRIDE
+from torchray.nn.join import BODY, NUMBER, START, STRIDE
 from torchray.reading import POSE, Description, Reading
 from torchray.settings import Configured
 
@@ -54,17 +54,18 @@ class Feed(Configured):
         super().__init__()
         self.to(most.device)
         self.shape, self.fill, self.holes, self.least, self.most = tuple(shape), fill, holes, least, most
-        self.flat, self.driver, self.others, self.stride, self.start = flat, driver, dict(others or {}), stride, start
+        self.driver, self.others, self.stride, self.start = driver, dict(others or {}), stride, start
         self.mount, self.body, self.frame = mount, body, frame
         self.description = Description(
             quantity, "m", tuple(axes), self.shape, fill, "sensor", (quantity, *self.others), float(most.max()), fill
-        )
+        ).replace(flat=flat)
         self.inputs = {"reading": Spec(self.shape, torch.float32)} if driver is None else dict(driver.inputs)
         elements = self.inputs["reading"].shape[: 1 if "count" in self.inputs else None]
         self.inputs |= {name: Spec((*elements, *one.shape), one.dtype) for name, one in self.others.items()}
         self.inputs |= {place: POSE_SPEC for place in (body, frame) if isinstance(place, str)}
 
-    def forward(self, given: Mapping[str, Tensor]) -> Reading:
+    def forward(self, given: Mapping[str, Tensor], number: Tensor | None = None) -> Reading:
+        """`number` is that of the frame, for a join."""
         measured, pixels = given["reading"], {name: given[name] for name in self.others}
         batch, stride = len(measured), self.stride
         if self.driver is not None:
@@ -78,14 +79,12 @@ class Feed(Configured):
         valid = valid & (measured != self.fill) if self.fill >= self.description.reach * (1 - 1e-6) else valid
         hole = (measured == 0) | measured.isnan()
         missed = self.fill if self.holes is None else torch.where(hole, self.holes, self.fill)
-        frame = {}
+        frame = {} if number is None else {NUMBER: number}
         if self.mount is not None:
             for name, rays in ((STRIDE, stride), (START, self.start)):
                 if rays is not None:
                     pixels[name] = rays.reshape(-1, *self.shape, 3).expand(batch, *self.shape, 3)
-            body, mount = (pose_of(place, given, measured) for place in (self.body, self.mount))
-            pos = body[:, :3] + rotations.rotate(body[:, 3:], mount[:, :3])
-            frame[POSE] = torch.cat([pos, rotations.multiply(body[:, 3:], mount[:, 3:])], 1)
+            frame[POSE] = rotations.compose(*(pose_of(place, given, measured) for place in (self.body, self.mount)))
             if self.frame is not None:
                 frame[f"{BODY}0"] = pose_of(self.frame, given, measured)
         return Reading(torch.where(valid, measured, missed), valid, self.description, pixels, frame)

@@ -1,4 +1,4 @@
-"""Where a pipeline's sensors meet: a joining stage, and the stages after it."""
+"""Where a pipeline's sensors meet: what each must bring, and the joining stage."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -7,76 +7,94 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchray import rotations
 from torchray.clock import Clock, Tick
 from torchray.errors import TorchrayError
-from torchray.ledger import Ledger
 from torchray.module import DeviceModule
-from torchray.nn import cloud
-from torchray.nn.flow import Branch, Flow, Path, leaves, unnested
-from torchray.nn.join import BODY, Join, PerSensor
-from torchray.nn.stage import Stage
-from torchray.pipeline import blocks
+from torchray.nn import blocks, cloud
+from torchray.nn.flow import Flow
+from torchray.nn.join import BODY, NUMBER, START, STRIDE, Join
+from torchray.nn.placing import by_hand
+from torchray.nn.points import CropBox, Points
+from torchray.nn.sampling import SamplePoints, Voxels
+from torchray.nn.stage import Stage, is_simulated
+from torchray.nn.trials import first_tick, trying
+from torchray.pipeline.lane import Lane, Step, prepare
+from torchray.pipeline.plan import JOINT, Leg, Plan
 from torchray.reading import POSE, SERIAL, Reading
+from torchray.sensors.mount import Mount
+from torchray.sensors.randomization import Randomization
+from torchray.sensors.rig import Rig
+from torchray.sensors.sensor import Sensor
+from torchray.settings import is_ours
 
 Body = str | int
-
-
-def spelt_out(stages: Sequence[Module], sensor: int, sensors: int, joined: bool = False) -> tuple[Module, ...]:
-    """One sensor's: with its part of each `PerSensor`, and with the stages that others imply."""
-    found: list[Module] = []
-    for at, stage in enumerate(stages):
-        name, rest = type(stage).__name__, stages[at + 1 :]
-        if isinstance(stage, Branch):
-            branches = {key: spelt_out((*own, *rest), sensor, sensors, joined) for key, own in stage.branches.items()}
-            return (*found, Branch(**branches))
-        if joined and isinstance(stage, Join | PerSensor):
-            raise TorchrayError(f"{name} takes each sensor's reading, but an earlier stage has joined them")
-        if isinstance(stage, PerSensor):
-            return (*found, *spelt_out((*_part_of(stage, sensor, sensors), *rest), sensor, sensors))
-        if isinstance(stage, Stage) and not joined:
-            found += spelt_out(unnested(stage.preceded_by()), sensor, sensors)
-            joined = any(isinstance(part, Join) for part in (*found, stage))
-            if stage.follows is not None and not joined:
-                raise TorchrayError(f"{name} follows a body, so it must come after a joining stage such as nn.Points")
-        found.append(stage)
-    return tuple(found)
-
-
-def _part_of(stage: PerSensor, sensor: int, sensors: int) -> tuple[Module, ...]:
-    if len(stage.lists) != sensors:
-        raise TorchrayError(
-            f"PerSensor has {len(stage.lists)} arguments, and the pipeline {sensors} sensors; "
-            "give it a list of stages for each, such as PerSensor([nn.d435(), nn.Latency(1)], [])"
-        )
-    own = unnested([stage.lists[sensor]])
-    if any(isinstance(part, Join) for _, every in leaves(spelt_out(own, sensor, sensors)) for part in every):
-        raise TorchrayError("a stage that joins the sensors is for all of them; put it after the PerSensor")
-    return own
-
-
-def joins(stages: Sequence[Module], path: Path = ()) -> dict[Path, tuple[Sequence[Module], Sequence[Module]]]:
-    """Of stages that are spelt out: by branch, those before each joining stage, and those from it on."""
-    for at, stage in enumerate(stages):
-        if isinstance(stage, Join):
-            return {path: (stages[:at], stages[at:])}
-        if isinstance(stage, Branch):
-            found = (joins((*stages[:at], *own), (*path, name)) for name, own in stage.branches.items())
-            return {key: parts for branch in found for key, parts in branch.items()}
-    return {}
+# On the CPU, a cloud that is only sampled or put in a grid is made this many points at a time. Their 25 MB are below
+# the size from which memory is mapped afresh. Whole, two LiDARs' in 4,096 environments is 1.7 GB a step.
+POINTS = 2**21
 
 
 def captured(stages: Sequence[Module]) -> tuple[Body, ...]:
     """The bodies whose poses travel with each sensor's frames."""
-    bodies = (stage.body for _, own in leaves(stages) for stage in own if isinstance(stage, Join))
-    return tuple(dict.fromkeys(body for body in bodies if body is not None))
+    return tuple(dict.fromkeys(stage.body for stage in stages if isinstance(stage, Join) and stage.body is not None))
 
 
 def followed(stages: Sequence[Module]) -> tuple[Body, ...]:
-    bodies = (stage.follows for _, own in leaves(stages) for stage in own if isinstance(stage, Stage))
+    bodies = (stage.follows for stage in stages if isinstance(stage, Stage))
     return tuple(dict.fromkeys(body for body in bodies if body is not None))
 
 
+class JoinedLane(Lane):
+    """Its frames bring their number, and the poses of the joins' bodies. The first also finds the followed bodies."""
+
+    def __init__(self, sensor: Sensor, number: int, plan: Plan, envs: int) -> None:
+        super().__init__(sensor, number, plan, envs)
+        world, joined, skipped = self.sensor.world, plan.every(JOINT), len(plan.legs[Leg(number)])
+        self.captured = captured(joined)
+        self.bodies = tuple(dict.fromkeys([*self.captured, *(() if number else followed(joined))]))
+        if self.bodies:
+            self.rig = Rig(world, [Mount(body) for body in self.bodies], None, Randomization()).to(sensor.device)
+            self.rig.hold("last", (envs, len(self.captured), 7))
+            self.needs_poses = not all(self.rig.static)
+        # Rays that never change, and that only our stages move, are moved once and for all, and no ring stores them.
+        routes = {path: [*self.stages, *plan.route(number, path)[skipped:]] for path in plan.joins}
+        fixed = sensor.has_fixed_rays and all(is_ours(type(stage)) for own in routes.values() for stage in own)
+        # A simulator may yet change the intrinsics of its camera.
+        if world.variables is not None and world.variables.followed:
+            fixed &= all(kind != "lens" for kind, _ in world.frames_read)
+        prepare(self.sensor, plan.every(number, JOINT), STRIDE)
+        self.rays = {path: self._rays_after(stages) if fixed else {} for path, stages in routes.items()}
+        if fixed:
+            prepare(self.sensor, plan.every(number, JOINT))
+
+    def _rays_after(self, stages: Sequence[Module]) -> dict[str, Tensor]:
+        pixels = Flow(
+            [stage for stage in stages if not is_simulated(stage)], self.blank(), 1, leads_to="join"
+        ).end.pixels
+        return {name: pixels[name] for name in (START, STRIDE) if name in pixels and pixels[name].any()}
+
+    def blank(self) -> Reading:
+        reading, rest = self.sensor.blank(), rotations.identity(self.sensor.device)
+        return _stamped(reading, rest[:, 0].long(), [rest] * len(self.captured))
+
+    def read(self, step: Step) -> Reading:
+        reading = super().read(step)
+        if not self.bodies:
+            return _stamped(reading, reading.tick.frame, ())
+        now = self.rig.place(self.sensor.world, step.given[self.number][1], step.envs, None).believed()
+        tick = reading.tick._replace(poses=dict(zip(self.bodies, now.unbind(1), strict=True)))
+        then = tick.ledger.update(self.rig.last, tick.due, now[:, : len(self.captured)]) if self.captured else None
+        return _stamped(reading.replace(tick=tick), tick.frame, () if then is None else then.unbind(1))
+
+
+def _stamped(reading: Reading, number: Tensor, poses: Sequence[Tensor]) -> Reading:
+    bodies = {f"{BODY}{at}": pose for at, pose in enumerate(poses)}
+    return reading.replace(frame={**reading.frame, **bodies, NUMBER: number})
+
+
 class Joint(DeviceModule):
+    """The join that starts a list of stages, with those that make its cloud small. `stages` are left to run."""
+
     def __init__(
         self,
         stages: Sequence[Module],
@@ -103,15 +121,18 @@ class Joint(DeviceModule):
         described = self.stage.bind_all([example.description for example in examples])
         twin = copy.deepcopy(self.stage)
         twin.allocate(1, examples[0])
-        with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            example = self._joined(twin, examples, Clock(1).to(self.device)(1, {}, Ledger()))
+        with trying(self.device):
+            example = self._joined(twin, examples, first_tick(self.device))
         if missing := [output for output in described.outputs[1:] if output not in example.frame]:
             raise TorchrayError(f"{name}.bind_all names the outputs {missing}, which its reading's frame lacks")
         sources = example.frame[cloud.NUMBERS].shape[1] if cloud.NUMBERS in example.frame else 0
-        self.description = described.replace(shape=tuple(example.value.shape[1:]), sources=sources)
+        self.description = described.replace(shape=tuple(example.value.shape[1:]), sources=sources, flat=False)
         self.stage.allocate(envs, examples[0])
-        self.flow = Flow(rest, example.replace(description=self.description, tick=None), envs, holds=True)
-        self._reducing = blocks.reducing(self.stage, list(self.flow.stages.values()))
+        count, example = _reducing(first, rest), example.replace(description=self.description, tick=None)
+        self.reducing, self.stages = Flow(rest[:count], example, envs, leads_to="join"), rest[count:]
+
+    def blank(self) -> Reading:
+        return self.reducing.end
 
     def _joined(self, stage: Join, readings: Sequence[Reading], tick: Tick) -> Reading:
         given = []
@@ -128,16 +149,45 @@ class Joint(DeviceModule):
             frame[SERIAL] = torch.stack(serials).sum(0)
         return result.replace(pixels={}, frame=frame, tick=tick)
 
-    def _reduced(self, readings: Sequence[Reading], tick: Tick) -> Reading:
-        joined = self._joined(self.stage, readings, tick).replace(description=self.description)
-        return self.flow.through_first(self._reducing, joined)
+    def _reduced(self, tick: Tick, *readings: Reading) -> Reading:
+        return self.reducing.forward(self._joined(self.stage, readings, tick).replace(description=self.description))
 
-    def forward(
-        self, readings: Sequence[Reading], tick: Tick, into: Mapping[Path, Tensor] | None = None
-    ) -> dict[Path, Tensor]:
-        if self._reducing and (size := blocks.rows_at_once(readings, tick)):
-            draws = bool(getattr(list(self.flow.stages.values())[self._reducing - 1], "dropout", 0))
-            reduced = blocks.in_blocks(self._reduced, readings, tick, size, draws)
-            return self.flow(reduced, into, done=self._reducing)  # type: ignore[no-any-return]
-        joined = self._joined(self.stage, readings, tick).replace(description=self.description)
-        return self.flow(joined, into)  # type: ignore[no-any-return]
+    def forward(self, readings: Sequence[Reading], tick: Tick) -> Reading:
+        if self.reducing.stages and (size := _rows_at_once(readings, tick)):
+            return blocks.in_blocks(self._reduced, readings, tick, size)
+        return self._reduced(tick, *readings)
+
+
+def _reducing(join: Join, stages: Sequence[Module]) -> int:
+    """How many of the stages after `join` it takes to make the cloud small, if all treat each environment alone."""
+    for at, stage in enumerate(stages if type(join) is Points else ()):
+        if type(stage) is not CropBox:
+            return at + 1 if type(stage) in (SamplePoints, Voxels) else 0
+    return 0
+
+
+def _rows_at_once(readings: Sequence[Reading], tick: Tick) -> int:
+    """0 if all are taken at once."""
+    envs, points = len(tick.frame), sum(reading.value.numel() for reading in readings)
+    parts = [x for own in readings for x in (own.value, *own.pixels.values(), *own.frame.values())]
+    if not (by_hand(*parts, *(tick.poses or {}).values()) and tick.ledger.simulated and points > 2 * POINTS):
+        return 0
+    return max(envs * POINTS // points, 2)
+
+
+class Meeting(Joint):
+    """A pipeline's joint. Like a lane, it has a clock and gives the reading for a leg."""
+
+    def __init__(self, leg: Leg, plan: Plan, lanes: Sequence[JoinedLane], flows: Sequence[Flow], envs: int) -> None:
+        fed_by = [list(plan.legs).index(Leg(lane.number, leg.path)) for lane in lanes]
+        rays = [lane.rays[leg.path] for lane in lanes]
+        super().__init__(plan.legs[leg], [flows[at].end for at in fed_by], rays, lanes[0].captured, envs)
+        self._fed_by, self.clock = fed_by, Clock(envs).to(self.device)
+
+    def read(self, step: Step) -> Reading:
+        """A row takes a frame when any sensor has a new one; or, if the join follows a body, at every control step."""
+        readings = [step.readings[at] for at in self._fed_by]
+        time = {name: x for name, x in step.given[0][0].items() if name == "step"}
+        if self.stage.follows is None:
+            time["due"] = torch.stack([reading.tick.due for reading in readings]).any(0)
+        return self.forward(readings, self.clock(step.envs, time, step.ledger)._replace(poses=readings[0].tick.poses))

@@ -10,57 +10,19 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from torchray import checks
-from torchray.clock import State, Tick
+from torchray.clock import Tick
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.ledger import Dice, Ledger
-from torchray.module import tensors_of
+from torchray.ledger import Dice
+from torchray.module import DeviceModule, tensors_of
 from torchray.nn.flow import Flow
-from torchray.nn.join import NUMBER
+from torchray.nn.foreign import Foreign
 from torchray.nn.timing import Hold
 from torchray.pipeline import onnx
 from torchray.pipeline.feed import IDENTITY, POSE_SPEC, Feed, Place, pose_of
 from torchray.pipeline.joint import Body, Joint, captured
-from torchray.settings import Configured
-
-# A float32 counts exactly only so far, so each count takes two.
-LOW_DIGIT = 2**20
-
-
-class _Memory(Ledger):
-    """Keeps the stages' state in the columns of one float32 tensor, and writes nothing in place."""
-
-    simulated = False
-
-    def __init__(self, held: Sequence[Tensor], memory: Tensor) -> None:
-        super().__init__()
-        sizes = [tensor.numel() for tensor in held]
-        self._held, columns = held, memory.split(sizes, 1) if held else ()
-        self._before: list[Tensor] = [
-            part.reshape(len(part), *like.shape[1:]).to(like.dtype) for part, like in zip(columns, held, strict=True)
-        ]
-        self.after = list(self._before)
-
-    def _index(self, held: Tensor) -> int:
-        return [index for index, own in enumerate(self._held) if own is held][0]  # noqa: RUF015
-
-    def read(self, held: Tensor) -> Tensor:
-        return self._before[self._index(held)]
-
-    def put(self, held: Tensor, value: Tensor) -> None:
-        self.after[self._index(held)] = value
-
-    def exchange(self, store: Tensor, slot: Tensor, value: Tensor, wanted: Tensor, into: Tensor | None) -> Tensor:
-        # As floats, because ONNX Runtime cannot choose between bools.
-        slots, past = store.shape[1], self.read(store).float()
-        written = torch.arange(slots, device=slot.device) == slot[:, None]
-        past = torch.where(written.reshape(*written.shape, *[1] * (value.dim() - 1)), value[:, None].float(), past)
-        self.put(store, past)
-        rows = slots * torch.arange(len(slot), device=slot.device)[:, None] + wanted
-        return past.flatten(0, 1).index_select(0, rows.flatten()).reshape(*rows.shape, *value.shape[1:]).to(store.dtype)
-
-    def draw(self, held: Tensor, rows: Tensor | None) -> Tensor:
-        raise UnsupportedError("a stage draws random numbers on the robot; mark it with simulated = True")
+from torchray.pipeline.memory import Memory, columns
+from torchray.settings import Configured, is_ours
 
 
 class OnRobot(Configured):
@@ -98,22 +60,25 @@ class OnRobot(Configured):
         for feed, own, ending in zip(feeds, stages, self.endings, strict=True):
             specs = feed.inputs | ({"fresh": Spec((), torch.bool)} if fresh else {})
             self.inputs |= {name + ending: spec for name, spec in specs.items()}
-            example = feed({name: self._blank(name, spec, 1) for name, spec in feed.inputs.items()})
-            number = {NUMBER: example.value.new_zeros(1, dtype=torch.int64)} if joined else {}
+            frame = self.constant([0]).long() if joined else None
+            example = feed({name: self._blank(name, spec, 1) for name, spec in feed.inputs.items()}, frame)
             example = example.replace(value=torch.ones_like(example.value), valid=torch.ones_like(example.valid))
-            example = example.replace(frame={**example.frame, **number})
-            self.flows.append(Flow([*[Hold()] * fresh, *own], example, 1, flat=feed.flat, ends=not joined))
-        self.inputs |= {place: POSE_SPEC for _, place in bodies if isinstance(place, str)}
-        ends = [flow.end for flow in self.flows]
-        self.joint = Joint(joined, ends, [{}] * len(ends), captured(joined), 1, posed=posed) if joined else None
+            self.flows.append(Flow([*[Hold()] * fresh, *own], example, 1, leads_to="join" if joined else "outputs"))
+        self.joint, self._last = None, list(enumerate(self.endings))
+        if joined:
+            ends, self._last = [flow.end for flow in self.flows], [(len(feeds), "")]
+            self.joint = Joint(joined, ends, [{}] * len(ends), captured(joined), 1, posed=posed)
+            self.flows.append(Flow(self.joint.stages, self.joint.blank(), 1, holds=True))
+            self.inputs |= {place: POSE_SPEC for _, place in bodies if isinstance(place, str)}
         self._choose(wanted)
-        # The steps are counted; and with "fresh", each sensor's frames and the joint ones.
-        self._counts = 1 + fresh * (len(feeds) + bool(joined))
-        self._digits = 2 if self._held() or joined else 1
-        self.memory_size = self._counts * self._digits + sum(tensor.numel() for tensor in self._held())
+        # The steps are counted; and with "fresh", each flow's frames. Without state, it need not count far.
+        dtype = torch.int64 if self._held() or joined else torch.int32
+        self.counts = self.hold("counts", (1, 1 + fresh * len(self.flows)), dtype)
+        self.memory_size = sum(map(columns, self._held()))
         self.inputs["memory"] = Spec((self.memory_size,), torch.float32)
         self.eval()
-        self._refuse_other_state()
+        if not all(is_ours(type(part)) and type(part) is not Foreign for part in self._parts()):
+            self._refuse_other_state()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,29 +86,22 @@ class OnRobot(Configured):
         return next(iter(self.inputs.values())).shape
 
     def _choose(self, wanted: Sequence[str]) -> None:
-        last = zip(self.flows, self.endings, strict=True) if self.joint is None else [(self.joint.flow, "")]
-        self._taken: list[tuple[int, str]] = []
-        self.outputs: list[str] = []
-        offered: list[str] = []
-        for at, (flow, ending) in enumerate(last):
-            names = [name for (name,) in flow.specs]
-            offered += names
-            for name in [name for name in wanted if name in names] if wanted else names[:1]:
+        offered = {name: None for at, _ in self._last for name in self.flows[at].specs}
+        checks.choices("outputs", wanted or offered, offered)
+        self._taken, self.outputs = list[tuple[int, str]](), list[str]()
+        for at, ending in self._last:
+            first = next(iter(self.flows[at].specs))
+            for name in (name for name in wanted or [first] if name in self.flows[at].specs):
                 self._taken.append((at, name))
-                self.outputs.append(("observation" if name == names[0] else f"observation_{name}") + ending)
-        checks.choices("outputs", wanted or offered, dict.fromkeys(offered))
+                self.outputs.append(("observation" if name == first else f"observation_{name}") + ending)
         self.outputs.append("next_memory")
 
+    def _parts(self) -> list[DeviceModule]:
+        return [part for part in self.modules() if isinstance(part, DeviceModule)]
+
     def _held(self) -> list[Tensor]:
-        parts = [*self.flows.modules(), *(() if self.joint is None else self.joint.modules())]
-        stores = (
-            getattr(part, name)
-            for part in parts
-            for name in getattr(part, "held", ())
-            if name.startswith("last_" if isinstance(part, Hold) else "past_")
-        )
-        states = (tensor for part in parts if isinstance(part, State) for tensor in (part.before, part.latest))
-        return [*stores, *states]
+        """What a user's stage holds itself is constant."""
+        return [getattr(part, name) for part in self._parts() if is_ours(type(part)) for name in part.held]
 
     @torch.no_grad()
     def _refuse_other_state(self) -> None:
@@ -228,31 +186,25 @@ class OnRobot(Configured):
 
     def forward(self, *tensors: Tensor, **named: Tensor) -> tuple[Tensor, ...]:
         given = self._named(tensors, named)
-        memory, columns = given["memory"], self._counts * self._digits
-        digits = memory[:, :columns].long().unbind(1)
-        counts = list(digits)
-        if self._digits > 1:
-            counts = [low + LOW_DIGIT * high for low, high in zip(digits[::2], digits[1::2], strict=True)]
-        ledger, step = _Memory(self._held(), memory[:, columns:]), counts[0]
-        reset, every, after = step == 0, step >= 0, [step + 1]
-        poses = {body: pose_of(place, given, memory) for body, place in self.bodies}
+        ledger = Memory(self._held(), given["memory"])
+        step, *frames = ledger.read(self.counts).long().unbind(1)
+        reset, every, counts = step == 0, step >= 0, [step + 1]
+        poses = {body: pose_of(place, given, step) for body, place in self.bodies}
 
         def next_tick(new: Tensor) -> Tick:
             if self.fresh:
-                after.append(counts[len(after)] + new.long())
-            return Tick(reset, new, new, after[-1] - 1, every, step, Dice(ledger, step, None), ledger, None, poses)
+                counts.append(frames[len(counts) - 1] + new.long())
+            return Tick(reset, new, new, counts[-1] - 1, every, step, Dice(ledger, step, None), ledger, None, poses)
 
-        results, arrived = [], reset
-        for feed, flow, ending in zip(self.feeds, self.flows, self.endings, strict=True):
+        readings, arrived = [], reset
+        for feed, ending in zip(self.feeds, self.endings, strict=True):
             tick = next_tick(given[f"fresh{ending}"] | reset if self.fresh else every)
-            reading = feed({name: given[name + ending] for name in feed.inputs})
-            number = {} if self.joint is None else {NUMBER: tick.frame % LOW_DIGIT}
-            results.append(flow(reading.replace(frame={**reading.frame, **number}, tick=tick)))
+            own = {name: given[name + ending] for name in feed.inputs}
+            readings.append(feed(own, None if self.joint is None else tick.frame).replace(tick=tick))
             arrived = arrived | tick.advance
         if self.joint is not None:
             tick = next_tick(arrived if self.joint.stage.follows is None else every)
-            results = [self.joint([result[()] for result in results], tick)]
-        if self._digits > 1:
-            after = [digit for count in after for digit in (count % LOW_DIGIT, count // LOW_DIGIT)]
-        kept = [part.reshape(len(step), -1).float() for part in (*after, *ledger.after)]
-        return (*(results[at][name,] for at, name in self._taken), torch.cat(kept, 1))
+            readings.append(self.joint([self.flows[at](reading) for at, reading in enumerate(readings)], tick))
+        outputs = {at: self.flows[at].outputs(readings[at]) for at, _ in self._last}
+        ledger.put(self.counts, torch.stack(counts, 1))
+        return (*(outputs[at][name] for at, name in self._taken), ledger.packed())

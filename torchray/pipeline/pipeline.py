@@ -8,26 +8,25 @@ from torch import Tensor, no_grad, stack
 from torch.nn import Module, ModuleList
 
 from torchray import limits
-from torchray.clock import TIME_KEYS, Clock, State, Tick
+from torchray.clock import TIME_KEYS
 from torchray.contract import Capabilities
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError
 from torchray.ledger import Ledger
-from torchray.nn.flow import Path, is_simulated, leaves, unnested
-from torchray.nn.stage import Stage, plain_attributes
-from torchray.pipeline import config, specs
-from torchray.pipeline.deploy import for_robot
-from torchray.pipeline.joint import Joint, followed, joins, spelt_out
-from torchray.pipeline.lane import Lane
+from torchray.nn.branch import unnested
+from torchray.nn.flow import Flow
+from torchray.pipeline import config, deploy, specs
+from torchray.pipeline.joint import JoinedLane, Meeting
+from torchray.pipeline.lane import Lane, Step
 from torchray.pipeline.on_robot import OnRobot
+from torchray.pipeline.plan import JOINT, Leg, Plan
 from torchray.pipeline.producer import Lease, Producer
+from torchray.reading import Reading
 from torchray.rows import Rows
-from torchray.sensors.keyed import MASKS, Key, KeyedModule, Tensors, as_tuple, checked_key, renamed
+from torchray.sensors.keyed import MASKS, Key, Tensors, as_tuple, checked_key, checked_keys, renamed
 from torchray.sensors.sensor import Sensor
 from torchray.world.world import POSE_KEYS
-
-# In place of a sensor's number, for what is made of all.
-JOINT = -1
+from torchray_kernels.query import Poses
 
 
 class Output(NamedTuple):
@@ -48,10 +47,10 @@ class Pipeline(Producer):
     `stages=` is for configuration systems, which give arguments by name.
     """
 
-    lanes: Any  # a ModuleList
-    # For each joining stage, if there are any.
-    joints: Any
-    clocks: Any
+    # ModuleLists: one for each sensor, for each join, and for each leg of the plan.
+    lanes: Any
+    meetings: Any
+    flows: Any
 
     def __init__(
         self,
@@ -70,61 +69,50 @@ class Pipeline(Producer):
                 )
         if len(devices := {one.device for one in sensors}) > 1:
             raise TorchrayError(f"a pipeline's sensors must be on one device; got {sorted(map(str, devices))}")
-        self.num_envs, self._sensors = limits.environments(num_envs), sensors
-        self._stages = unnested([*modules, stages])
-        for stage in self._stages:
-            if isinstance(stage, KeyedModule):
-                raise TorchrayError(
-                    f"a {type(stage).__name__} is no stage; give several sensors as Pipeline([a, b], ...)"
-                )
         self.to(devices.pop())
-        self._spelt = [spelt_out(self._stages, index, len(sensors)) for index in range(len(sensors))]
-        self.lanes = ModuleList(
-            Lane(one, own, self.num_envs, () if index else followed(own))
-            for index, (one, own) in enumerate(zip(sensors, self._spelt, strict=True))
+        self.num_envs, self._sensors, self._stages = (
+            limits.environments(num_envs),
+            sensors,
+            unnested([*modules, stages]),
         )
-        self._join()
-        reads, usable = [], {"body_pos", "body_quat"}
-        writes: dict[tuple[int, Path], Key] = {}
-        made: dict[tuple[int, Path], Spec] = {}
-        alone = len(sensors) == 1 and not self._meetings
-        for index, (one, lane) in enumerate(zip(sensors, self.lanes, strict=True)):
-            inputs = tuple(dict.fromkeys([*one.reads(), *POSE_KEYS * lane.needs_poses, *TIME_KEYS]))
-            names = (*inputs, *one.output_names)
-            own = {name: key for name, key in dict(keys or {}).items() if name in names or alone}
-            where = renamed(names, one.renames() | own, one.outputs[0])
-            reads.append({name: where[name] for name in inputs})
-            writes |= {(index, path): checked_key([*path[:-1], where[path[-1]]]) for path in lane.flow.specs}
-            made |= {(index, path): spec for path, spec in lane.flow.specs.items()}
-            usable.update(names if lane.flow.specs else inputs)
-        for start, joint in zip(self._meetings, self.joints, strict=True):
-            for path, spec in joint.flow.specs.items():
-                names = tuple(other[-1] for other in joint.flow.specs if other[:-1] == path[:-1])
-                own = {name: key for name, key in dict(keys or {}).items() if name in names}
-                key = checked_key([*start, *path[:-1], renamed(names, own, names[0])[path[-1]]])
-                writes[JOINT, (*start, *path)], made[JOINT, (*start, *path)] = key, spec
-                usable.update(names)
-        renamed(sorted(usable), keys)
-        self.declare(reads, writes)
-        self._specs = list(made.values())
+        self._plan = plan = Plan(self._stages, len(sensors))
+        kind = JoinedLane if plan.joins else Lane
+        self.lanes = ModuleList(kind(one, at, plan, self.num_envs) for at, one in enumerate(sensors))
+        self.meetings, self.flows = ModuleList(), ModuleList()
+        # For each leg: the number of its lane or meeting, or else of the leg before it; and whether it is an end.
+        self._wiring: list[tuple[int | None, int | None, bool]] = []
+        for leg in plan.legs:
+            self._wire(leg)
+        self._declare(keys)
 
-    def _join(self) -> None:
-        found, ends = joins(self._spelt[0]), [lane.flow.ends() for lane in self.lanes]
-        if any(set(own) != set(found) for own in ends):
-            raise TorchrayError("sensors that are joined need the same branches; put the PerSensor inside the Branch")
-        self._meetings = tuple(found)
-        joints = [
-            Joint(
-                stages,
-                [own[path] for own in ends],
-                [lane.rays[path] for lane in self.lanes],
-                self.lanes[0].captured,
-                self.num_envs,
-            )
-            for path, (_, stages) in found.items()
-        ]
-        self.joints = ModuleList(joints) if joints else ()
-        self.clocks = ModuleList(Clock(self.num_envs).to(self.device) for _ in joints) if joints else ()
+    def _wire(self, leg: Leg) -> None:
+        plan, source, parent = self._plan, None, None
+        if leg.parent() in plan.legs:
+            parent = list(plan.legs).index(leg.parent())  # type: ignore[arg-type]
+            stages, example = plan.legs[leg], self.flows[parent].end
+        else:
+            if leg.sensor == JOINT:
+                self.meetings.append(Meeting(leg, plan, self.lanes, self.flows, self.num_envs))
+            source = len(self._sources()) - 1 if leg.sensor == JOINT else leg.sensor
+            stages, example = self._sources()[source].stages, self._sources()[source].blank()
+        holds = leg.sensor == JOINT or self._sensors[leg.sensor].num_envs is not None
+        self.flows.append(Flow(stages, example, self.num_envs, holds, plan.leads_to(leg)))
+        self._wiring.append((source, parent, leg in plan.ends))
+
+    def _sources(self) -> list[Any]:
+        return [*self.lanes, *self.meetings]
+
+    def _declare(self, keys: Mapping[str, Key] | None) -> None:
+        """An output is known by the number of its leg and its name."""
+        asked, reads, writes = checked_keys(keys), [], {}
+        for one, lane in zip(self._sensors, self.lanes, strict=True):
+            reads.append(renamed([*one.reads(), *POSE_KEYS * lane.needs_poses, *TIME_KEYS], one.renames() | asked))
+        for at, leg in enumerate(self._plan.legs):
+            own = asked if leg.sensor == JOINT else self._sensors[leg.sensor].renames() | asked
+            for name, key in renamed([*self.flows[at].specs] * (leg in self._plan.ends), own).items():
+                writes[at, name] = checked_key([*leg.path, key])
+        checked_keys(keys, [*(name for _, name in writes), *(name for own in reads for name in own)])
+        self.declare(reads, writes)
 
     @property
     def sensor(self) -> Sensor:
@@ -134,17 +122,17 @@ class Pipeline(Producer):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the first output after the stages, less the environments."""
-        return self._specs[0].shape
+        return next(iter(self.specs.values())).shape
 
     @property
     def specs(self) -> dict[Key, Spec]:
         """The shape and dtype under each output key."""
-        return dict(zip(self.out_keys_source, self._specs, strict=True))
+        return {key: self.flows[at].specs[name] for (at, name), key in self.writes.items()}
 
     @property
     def measurements(self) -> list[Key]:
         """The keys of its outputs, less the masks."""
-        return [key for (_, path), key in self.writes.items() if path[-1] not in MASKS]
+        return [key for (_, name), key in self.writes.items() if name not in MASKS]
 
     @property
     def capabilities(self) -> Capabilities:
@@ -161,37 +149,25 @@ class Pipeline(Producer):
     @property
     def spec(self) -> dict[str, Any]:
         """What gives its outputs their meaning, as plain values. Noise, latency and randomisation are left out."""
-        several = len(self.lanes) > 1
-        outputs = {
-            "/".join((f"sensor{i}",) * (several and i != JOINT) + path) or "output": self._spec(i, path)
-            for i, path in dict.fromkeys((i, path[:-1]) for i, path in self._writes)
-        }
-        return specs.plain({"version": specs.VERSION, "parts": outputs})
+        parts, legs = {}, list(self._plan.legs)
+        for leg in self._plan.ends:
+            sensor = [f"sensor{leg.sensor}"] * (len(self.lanes) > 1 and leg.sensor != JOINT)
+            parts["/".join([*sensor, *leg.path]) or "output"] = self._spec(legs.index(leg))
+        return specs.plain({"version": specs.VERSION, "parts": parts})
 
     def spec_of(self, key: Key) -> dict[str, Any]:
         """Of the sensor and the branch that write this key."""
-        index, path = self._writes[self.out_keys_source.index(key)]
-        is_first = (index, path) == self._writes[self._first(index, path[:-1])]
-        return self._spec(index, path[:-1]) | ({} if is_first else {"output": path[-1]})
+        at, name = self._writes[self.out_keys_source.index(key)]
+        return self._spec(at) | ({} if name == next(iter(self.flows[at].specs)) else {"output": name})
 
-    def _first(self, index: int, branch: Path) -> int:
-        """The place of a branch's first output among all."""
-        return [(of, path[:-1]) for of, path in self._writes].index((index, branch))
-
-    def _spec(self, index: int, branch: Path) -> dict[str, Any]:
-        def listed(stages: Sequence[Module]) -> list[dict[str, Any]]:
-            return [_spec_of(stage) for stage in stages if not is_simulated(stage)]
-
-        def part(index: int, stages: Sequence[Module]) -> dict[str, Any]:
-            lane = self.lanes[index]
-            return {"sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": listed(stages)}
-
-        shape = self._specs[self._first(index, branch)].shape
-        if index != JOINT:
-            return {"shape": shape, **part(index, dict(leaves(self._spelt[index]))[branch])}
-        halves = [joins(dict(leaves(own))[branch])[()] for own in self._spelt]
-        sensors = [part(at, before) for at, (before, _) in enumerate(halves)]
-        return {"shape": shape, "sensors": sensors, "stages": listed(halves[0][1])}
+    def _spec(self, at: int) -> dict[str, Any]:
+        (sensor, path), shape = list(self._plan.legs)[at], next(iter(self.flows[at].specs.values())).shape
+        parts = [
+            {"sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": self._plan.spec(lane.number, path)}
+            for lane in self.lanes
+        ]
+        joint = {"sensors": parts, "stages": self._plan.spec(JOINT, path)}
+        return {"shape": shape, **(joint if sensor == JOINT else parts[sensor])}
 
     def config(self) -> dict[str, Any]:
         """Its settings as plain JSON values, from which `torchray.from_config` or Hydra builds it on a scene."""
@@ -218,22 +194,8 @@ class Pipeline(Producer):
         in a frame; each may be a dict by the sensors' numbers. With `fresh`, it is called at every control step.
         `holes` is what a real reading's zeros and NaNs become; by default the sensor's `fill`.
         """
-        if sensor is not None and (isinstance(sensor, bool) or sensor not in range(len(self.lanes))):
-            raise TorchrayError(f"sensor must be the number of one of the {len(self.lanes)} sensors; got {sensor!r}")
-        branches, path = (
-            [dict(leaves(own)) for own in self._spelt],
-            () if branch is None else as_tuple(checked_key(branch)),
-        )
-        for own in branches if sensor is None else [branches[sensor]]:
-            if path not in own:
-                raise TorchrayError(
-                    f"branch must be one of {[checked_key(p) if p else None for p in own]}; got {branch!r}"
-                )
-        stages, formats = [own.get(path, ()) for own in branches], {"image": image, "scale": scale, "points": points}
-        robot = for_robot(
-            self._sensors, stages, sensor, holes=holes, formats=formats, fresh=fresh, pose=pose, outputs=outputs
-        )
-        return robot.to(self.device)
+        formats, options = {"image": image, "scale": scale, "points": points}, (holes, fresh, pose, outputs)
+        return deploy.for_robot(self._sensors, self._plan, branch, sensor, formats, *options).to(self.device)
 
     def restarting(self, state: TensorDictBase) -> Tensor:
         """The rows that start an episode if this state comes next."""
@@ -248,22 +210,21 @@ class Pipeline(Producer):
     def note_resets(self, state: TensorDictBase) -> None:
         for index, lane in enumerate(self.lanes):
             lane.clock.note(self.inputs(state, index, only=["reset"]).get("reset"))
-        if self._meetings:
+        if self.meetings:
             # An episode that restarts for one sensor does so for all that it is joined with.
             restarting = stack([lane.clock.pending for lane in self.lanes]).any(0)
-            for clock in [*(lane.clock for lane in self.lanes), *self.clocks]:
-                clock.note(restarting)
+            for source in self._sources():
+                source.clock.note(restarting)
 
-    def accept(self, state: TensorDictBase) -> list[tuple[Tensors, Any]]:
+    def accept(self, state: TensorDictBase) -> list[tuple[Tensors, Poses]]:
         """Each sensor's inputs and poses. The resets are noted first, so that a state that is refused loses none."""
         self.note_resets(state)
-        inputs = [self.inputs(state, index) for index in range(len(self.lanes))]
-        for own, lane in zip(inputs, self.lanes, strict=True):
-            lane.sensor.needs_state("keeping the frames of rows that are not due", "due" in own)
-        return [
-            (own, lane.sensor.world.poses(own, state.batch_size[0]))
-            for own, lane in zip(inputs, self.lanes, strict=True)
-        ]
+        given = []
+        for lane in self.lanes:
+            inputs = self.inputs(state, lane.number)
+            lane.sensor.needs_state("keeping the frames of rows that are not due", "due" in inputs)
+            given.append((inputs, lane.sensor.world.poses(inputs, state.batch_size[0])))
+        return given
 
     def forward(
         self,
@@ -290,32 +251,17 @@ class Pipeline(Producer):
         return state
 
     def _step(self, state: TensorDictBase, into: Mapping[Any, Tensor] | None, ledger: Ledger) -> dict[Any, Tensor]:
-        outputs: dict[Any, Any] = {}
-        bodies, time = {}, {}
-        for index, (inputs, poses) in enumerate(self.accept(state)):
-            lane, envs = self.lanes[index], state.batch_size[0]
-            reading, now = lane.read(poses, envs, lane.clock(envs, inputs, ledger))
-            own = None if into is None else {path: x for (of, path), x in into.items() if of == index}
-            outputs.update({(index, path): x for path, x in lane.flow(reading, own).items()})
-            if not index:
-                bodies, time = now, {name: x for name, x in inputs.items() if name == "step"}
-        for start, joint, clock in zip(self._meetings, self.joints, self.clocks, strict=True):
-            readings = [outputs.pop((index, start)) for index in range(len(self.lanes))]
-            due = {"due": stack([reading.tick.due for reading in readings]).any(0)}
-            tick: Tick = clock(envs, {**time, **due} if joint.stage.follows is None else time, ledger)
-            own = None
-            if into is not None:
-                at = len(start)
-                own = {path[at:]: x for (of, path), x in into.items() if of == JOINT and path[:at] == start}
-            made = joint(readings, tick._replace(poses=bodies), own)
-            outputs.update({(JOINT, (*start, *path)): x for path, x in made.items()})
+        readings: dict[Any, Reading] = {}
+        given, outputs, sources = self.accept(state), {}, self._sources()
+        step = Step(state.batch_size[0], given, readings, ledger)
+        for at, (flow, (source, parent, ends)) in enumerate(zip(self.flows, self._wiring, strict=True)):
+            reading = readings[parent] if source is None else sources[source].read(step)
+            if ends:
+                own = None if into is None else {name: x for (of, name), x in into.items() if of == at}
+                outputs.update({(at, name): x for name, x in flow.outputs(reading, own).items()})
+            else:
+                readings[at] = flow(reading)
         return outputs
-
-
-def _spec_of(stage: Module) -> dict[str, Any]:
-    own = stage.spec() if isinstance(stage, Stage) else plain_attributes(stage)
-    inner = [_spec_of(part) for part in stage.children() if not isinstance(part, State | Clock)]
-    return {"type": type(stage).__name__, **own, **({"modules": inner} if inner and "type" not in own else {})}
 
 
 def only_output(source: Pipeline | Output, what: str) -> Output:

@@ -1,25 +1,48 @@
 """A beam that has a width: a cone of rays, of which one is chosen as its return."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchray import checks
+from torchray import checks, limits
 from torchray.checks import Array
+from torchray.errors import TorchrayError
+from torchray.module import DeviceModule
+from torchray.nn.cloud import gathered
 from torchray.patterns import Beams
 
-RETURNS = ("first", "last", "strongest")
 
+class Cones(DeviceModule):
+    """`count` rays for each beam: first all the beams' own, and then the others."""
 
-def checked_divergence(degrees: Any) -> tuple[float, float]:
-    """Across and up."""
-    pair = checks.array("divergence_deg", degrees, (2,) * bool(np.ndim(degrees)))
-    across, up = (checks.number("divergence_deg", float(x), least=0, most=170) for x in np.broadcast_to(pair, 2))
-    return across, up
+    def __init__(self, beams: Beams, divergence_deg: Any, count: int, returns: str) -> None:
+        super().__init__()
+        pair = np.broadcast_to(checks.array("divergence_deg", divergence_deg, (2,) * bool(np.ndim(divergence_deg))), 2)
+        self.angles = tuple(checks.number("divergence_deg", float(x), least=0, most=170) for x in pair)
+        self.returns = checks.choice("returns", returns, ("first", "last", "strongest"))
+        if not any(self.angles):
+            raise TorchrayError("a beam with no width has one ray and one return; give divergence_deg too")
+        self.count, self.needs = checks.whole("rays_per_beam", count, least=3), ("signal",) * (returns == "strongest")
+        limits.check("the pattern, with its rays per beam,", math.prod(beams.shape) * self.count, "rays")
+        centre, azimuth = beams.directions[:, None], beams.azimuth[:, None]
+        left = np.stack([-np.sin(azimuth), np.cos(azimuth), np.zeros_like(azimuth)], -1)
+        across, up = (_disc(self.count) * np.tan(np.radians(self.angles) / 2)).T[..., None, None, None]
+        rays = centre + across * left + up * np.cross(centre, left)
+        self.directions = self.constant(rays / np.linalg.norm(rays, axis=-1, keepdims=True)).flatten(1, 3)
+        origins = np.zeros((1, 3)) if beams.origins is None else np.tile(beams.origins.reshape(-1, 3), (self.count, 1))
+        self.origins = self.constant(origins[None])
+
+    def choose(self, hits: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+        """From hits [envs, count * beams, ...] to the one that each beam reports."""
+        value = hits["distance"]
+        score = hits["signal"] if self.returns == "strongest" else value if self.returns == "last" else -value
+        best = torch.where(hits["hit"], score.detach(), -math.inf).unflatten(1, (self.count, -1)).max(1).indices
+        chosen = torch.arange(best.shape[1], device=best.device).add(best, alpha=best.shape[1])
+        return {name: gathered(x, chosen) for name, x in hits.items() if name in ("distance", "hit", *wanted)}
 
 
 def _disc(count: int) -> Array:
@@ -31,20 +54,3 @@ def _disc(count: int) -> Array:
         [[0], *(i / circles * np.exp(2j * np.pi * np.arange(n) / n) for i, n in enumerate(counts, 1))]
     )
     return np.stack([points.real, points.imag], -1)
-
-
-def cones(beams: Beams, divergence_deg: tuple[float, float], count: int) -> Array:
-    """Unit vectors [frames, count, rings, columns, 3]. The first of each `count` is the beam's own."""
-    centre, azimuth = beams.directions[:, None], beams.azimuth[:, None]
-    left = np.stack([-np.sin(azimuth), np.cos(azimuth), np.zeros_like(azimuth)], -1)
-    across, up = (_disc(count) * np.tan(np.radians(divergence_deg) / 2)).T[..., None, None, None]
-    rays: Array = centre + across * left + up * np.cross(centre, left)
-    rays /= np.linalg.norm(rays, axis=-1, keepdims=True)
-    return rays
-
-
-def choose(returns: str, count: int, value: Tensor, valid: Tensor, pixels: Mapping[str, Tensor]) -> Tensor:
-    """Of rays [envs, count * beams], the one [envs, beams] that each beam reports."""
-    score = pixels["signal"] if returns == "strongest" else value if returns == "last" else -value
-    best: Tensor = torch.where(valid, score.detach(), -math.inf).unflatten(1, (count, -1)).max(1).indices
-    return torch.arange(best.shape[1], device=best.device).add(best, alpha=best.shape[1])

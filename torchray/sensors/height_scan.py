@@ -16,8 +16,9 @@ from torchray.ops import rays as in_torch
 from torchray.scene import Scene
 from torchray.scene.surfaces import lengths
 from torchray.sensors.mount import Mount
+from torchray.sensors.reader import Aim
 from torchray.sensors.rig import Placement
-from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
+from torchray.sensors.sensor import Sensor, SensorOptions, fingerprint
 from torchray_kernels import layout
 from torchray_kernels.query import Rays
 
@@ -101,14 +102,13 @@ class HeightScan(Sensor):
         if scene.description.native is None:
             self.headroom = float(np.clip(_height_of(scene) + 1, *HEADROOM) - min(offsets[:, 2].min(), 0))
         self.columns, self.level = _row_length(offsets), not np.ptp(offsets[:, 2])
-        self.points = self.own(torch.from_numpy(offsets).float()[None])
-        self.down = self.own(torch.tensor([[[0, 0, -1]]], dtype=torch.float32))
+        self.points, self.down = self.constant(offsets[None]), self.constant([[[0, 0, -1]]])
         self.origins = self.own(self.points - (self.lift + self.headroom) * self.down)
         self.offset = self.own(-self.origins[:, : 1 if self.level else None, 2])
         self.reach = min(max(self.max_distance - float(self.offset.min()), 0), layout.MAX_LENGTH)
-        self.steep = self.rig.live_mounts is not None or bool(self._is_steep(self.rig.nominal())[1].any())
+        self.steep = self.rig.live_mounts is None and bool(self._is_steep(self.rig.nominal())[1].any())
         several = not isinstance(mount, Mount)
-        self._finish("height", ("mount",) * several + ("point",), (len(mounts),) * several + (len(offsets),), "world")
+        self._describe("height", ("mount",) * several + ("point",), (len(mounts),) * several + (len(offsets),), "world")
 
     def spec(self) -> dict[str, Any]:
         own = {"alignment": self.alignment, "lift": self.lift, "tilt_rays": self.tilt_rays}
@@ -120,7 +120,7 @@ class HeightScan(Sensor):
 
     def _is_steep(self, nominal: Tensor) -> tuple[Tensor, Tensor]:
         """The mounts' rotations with their bodies at rest, and whether their x axes then point up or down."""
-        at_rest = rotations.multiply(self.rig.rest_quat, nominal[..., 3:])
+        at_rest = rotations.multiply(self.rig.rest[..., 3:], nominal[..., 3:])
         return at_rest, rotations.rotate(at_rest, self.down.flip(-1))[..., 2:].abs() > STEEP
 
     def _levelled(self, placed: Placement) -> Tensor:
@@ -132,26 +132,20 @@ class HeightScan(Sensor):
 
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
         heading = self.alignment == "heading"
-        if heading and (self.steep or self.rig.follows()):
+        if heading and (self.steep or self.rig.may_move(self.world)):
             placed = placed._replace(mount=self._levelled(placed))
-        if heading and not self.randomize.direction_jitter_deg:
-            far, reach = None if self.level else self.max_distance - self.offset, max(self.reach, self.min_distance)
-            rays = self._rays(
-                placed, tick, self.down, reach, columns=self.columns, heading=True, far=far, offset=self.offset
-            )
-        else:
-            rays = self._one_by_one(self._rays(placed, tick, self.down, columns=self.columns, heading=heading))
-        return Aim(rays, self.down)
+        rays = self._rays(placed, tick, self.down, columns=self.columns, heading=heading, offset=self.offset)
+        if not heading or self.randomize.direction_jitter_deg:
+            return Aim(self._one_by_one(rays), self.down)
+        far = None if self.level else self.max_distance - self.offset
+        return Aim(rays._replace(max_distance=max(self.reach, self.min_distance), far=far), self.down)
 
     def _one_by_one(self, rays: Rays) -> Rays:
         """In the world, for what the op's frames cannot say."""
         pos, quat = (part[:, :, None] for part in in_torch.frames(rays))
-        turns = {
-            "full": quat,
-            "heading": rotations.heading(quat),
-            "world": rotations.multiply(rotations.conjugate(quat), quat),
-        }
-        turn, (origins, directions) = turns[self.alignment], in_torch.in_frames(rays._replace(origins=self.points))
+        upright = rotations.heading(quat) if rays.heading else rotations.identity(self.device)[:, 3:].expand_as(quat)
+        turn = quat if self.alignment == "full" else upright
+        origins, directions = in_torch.in_frames(rays._replace(origins=self.points))
         axis = rotations.rotate(turn, self.down) if self.tilt_rays else self.down
         directions = normalize(rotations.rotate(turn, directions) if self.tilt_rays else directions, dim=-1)
         origins = pos + rotations.rotate(turn, origins) - self.lift * axis - self.headroom * directions

@@ -1,6 +1,6 @@
 """Modules that read and write a TensorDict under keys that can be renamed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,16 +32,24 @@ def as_tuple(key: Key) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else key
 
 
-def renamed(names: Sequence[str], keys: Mapping[str, Key] | None, first: str | None = None) -> dict[str, Key]:
-    """The key of each name. Unless they are renamed themselves, the masks follow the output `first`."""
-    if keys is not None and not isinstance(keys, Mapping):
+def checked_keys(keys: Mapping[str, Key] | None, names: Iterable[str] | None = None) -> dict[str, Key]:
+    """Renames, as a user gave them. With `names`, those of anything else are refused."""
+    if not isinstance(keys, Mapping | None):
         raise TorchrayError(f"keys must map names to keys, such as {{'depth': 'front'}}; got {keys!r:.200}")
-    allowed = dict.fromkeys([*names, "body_pos", "body_quat"])
-    given = {checks.choice("a key to rename", name, allowed): checked_key(key) for name, key in (keys or {}).items()}
-    if first in given:
-        *nest, last = as_tuple(given[first])
-        given = {mask: checked_key([*nest, mask if last == first else f"{last}_{mask}"]) for mask in MASKS} | given
-    return {name: given.get(name, name) for name in names}
+    for name in () if names is None else keys or ():
+        checks.choice("a key to rename", name, dict.fromkeys([*(names or ()), "body_pos", "body_quat"]))
+    return {name: checked_key(key) for name, key in (keys or {}).items()}
+
+
+def renamed(names: Sequence[str], keys: Mapping[str, Key]) -> dict[str, Key]:
+    """The key of each name. Unless they are renamed themselves, the masks follow the first."""
+    if names and names[0] in keys:
+        *nest, last = as_tuple(keys[names[0]])
+        keys = {
+            **{mask: checked_key([*nest, mask if last == names[0] else f"{last}_{mask}"]) for mask in MASKS},
+            **keys,
+        }
+    return {name: keys.get(name, name) for name in names}
 
 
 def _entries(state: TensorDictBase) -> Any:
@@ -67,6 +75,17 @@ class KeyedModule(Configured, TensorDictModuleBase):
                     )
             taken.append(key)
         self.out_keys = list(writes.values())
+
+    def declare_names(self, reads: Sequence[str], writes: Sequence[str], keys: Mapping[str, Key] | None) -> None:
+        """For a module of one source, whose keys are these names unless they are renamed."""
+        self._asked = checked_keys(keys, (*reads, *writes))
+        self.declare([renamed(reads, self._asked)], renamed(writes, self._asked))
+        self._declared = self.reads() | self.writes
+
+    def renames(self) -> dict[str, Key]:
+        """Those that were asked for, at construction or since."""
+        now = self.reads() | self.writes
+        return self._asked | {name: key for name, key in now.items() if key != self._declared[name]}
 
     def reads(self, source: int = 0) -> dict[str, Key]:
         return {name: self.in_keys[index] for name, index in self._reads[source].items()}
@@ -98,14 +117,8 @@ class KeyedModule(Configured, TensorDictModuleBase):
                     f"the state has no {key!r}; add it, or name another key with keys={{{name!r}: ...}}"
                 )
         if only is None or "body_pos" in only:
-            # A backend names its world beside its poses.
             key = keys[reads["body_pos"]] if "body_pos" in reads else "body_pos"
-            beside = entries if isinstance(key, str) or len(key) == 1 else _entries(state.get(key[:-1]))
-            for key in beside.keys():  # noqa: SIM118
-                if joining.is_key(key):
-                    inputs[key] = beside.get(key)
-                elif key == "body_pos":
-                    inputs[joining.MARKED] = beside.get(key)
+            inputs |= joining.marks(entries if isinstance(key, str) or len(key) == 1 else _entries(state.get(key[:-1])))
         return inputs
 
     def store(self, state: TensorDictBase, outputs: Mapping[Any, Tensor]) -> TensorDictBase:

@@ -11,13 +11,15 @@ from torchray import checks, limits, rotations
 from torchray.checks import Array
 from torchray.clock import Tick
 from torchray.errors import TorchrayError
+from torchray.module import by_rows
 from torchray.ops import rays as in_torch
 from torchray.patterns import Beams
 from torchray.scene import Scene
-from torchray.sensors.divergence import RETURNS, checked_divergence, cones
+from torchray.sensors.divergence import Cones
 from torchray.sensors.mount import Mount
+from torchray.sensors.reader import Aim
 from torchray.sensors.rig import Placement
-from torchray.sensors.sensor import Aim, Sensor, SensorOptions, fingerprint
+from torchray.sensors.sensor import Sensor, SensorOptions, fingerprint
 from torchray_kernels.query import Rays
 
 
@@ -61,10 +63,10 @@ class Lidar(Sensor):
         self.needs_state("a scan that moves on each frame", self.scans > 1)
         self.needs_state("sweep", self.sweep > 0)
         self.has_fixed_rays = self.scans == 1
-        self.directions = self.own(torch.from_numpy(beams.directions).float().flatten(1, 2))
-        origins = np.zeros((1, 1, 3)) if beams.origins is None else beams.origins
-        self.origins = self.own(torch.from_numpy(origins).float().reshape(1, -1, 3))
-        self._diverge(beams, checked_divergence(divergence_deg), rays_per_beam, returns)
+        self.directions = self.constant(beams.directions).flatten(1, 2)
+        self.origins = self.constant(np.zeros(3) if beams.origins is None else beams.origins).view(1, -1, 3)
+        if not np.array_equiv(divergence_deg, 0) or (rays_per_beam, returns) != (7, "first"):
+            self.cones = Cones(beams, divergence_deg, rays_per_beam, returns)
         if (sectors is not None) != ("sectors" in self.outputs):
             raise TorchrayError("give both sectors=, their number, and 'sectors' among the outputs, or neither")
         counts: tuple[int, ...] = ()
@@ -73,62 +75,45 @@ class Lidar(Sensor):
             counts = tuple(checks.whole("sectors", count, least=1) for count in given)
             limits.check("sectors", math.prod(counts), "rays")
             self.sector_of = self.own(torch.from_numpy(_sector_of(beams, *(1, *counts)[-2:])).flatten(1))
-        if self.scans > 1 and self.num_envs is not None:
-            self.first_scan = self.hold("first_scan", [self.num_envs], torch.int64)
-        if self.sweep and self.num_envs is not None:
-            # The sensor's pose at the frame before this one, and at this one.
-            self.sweep_start, self.sweep_end = (
-                self.hold(name, (self.num_envs, 1, 7)) for name in ("sweep_start", "sweep_end")
-            )
+        if self.scans > 1:
+            self.first_scan = self.hold("first_scan", [self.num_envs or 0], torch.int64)
         moments, firing = np.unique(beams.firing.ravel(), return_inverse=True)
-        times = torch.from_numpy(1 - self.sweep * (1 - (moments + 1) / (moments[-1] + 1))).float()
+        self.moments = self.constant(1 - self.sweep * (1 - (moments[:, None] + 1) / (moments[-1] + 1)))
         if self.sweep:
-            self.firing = self.own(torch.from_numpy(np.tile(firing, self.rays_per_beam)))
-            self.moments = self.own(times[:, None])
+            self.firing = self.own(torch.from_numpy(np.tile(firing, 1 if self.cones is None else self.cones.count)))
+            # The sensor's pose at the frame before this one, and at this one.
+            self.sweep_start = self.hold("sweep_start", (self.num_envs or 0, 1, 7))
+            self.sweep_end = self.hold("sweep_end", (self.num_envs or 0, 1, 7))
         if "time" in self.outputs:
-            self.time = self.own(times[firing][None])
+            self.time = self.own(self.moments[firing].T)
         if "ring" in self.outputs:
             self.ring = self.own(torch.from_numpy(np.indices(beams.shape[1:], np.int32)[0].reshape(1, -1)))
-        self.casts_points = (frame == "world" or not self.sweep) and self.rays_per_beam == 1
-        self._finish("range", ("ring", "column"), beams.shape[1:], frame, sectors=counts)
-
-    def _diverge(self, beams: Beams, angles: tuple[float, float], count: int, returns: str) -> None:
-        self.divergence_deg, self.returns = angles, checks.choice("returns", returns, RETURNS)
-        if not any(angles):
-            if (count, returns) != (7, "first"):
-                raise TorchrayError("a beam with no width has one ray and one return; give divergence_deg too")
-            return
-        self.rays_per_beam = checks.whole("rays_per_beam", count, least=3)
-        limits.check("the pattern, with its rays per beam,", math.prod(beams.shape) * self.rays_per_beam, "rays")
-        self.cone_directions = self.own(
-            torch.from_numpy(cones(beams, angles, self.rays_per_beam)).float().flatten(1, 3)
-        )
-        self.cone_origins = self.own(self.origins.repeat(1, 1 if beams.origins is None else self.rays_per_beam, 1))
+        self.casts_points = (frame == "world" or not self.sweep) and self.cones is None
+        self._describe("range", ("ring", "column"), beams.shape[1:], frame, sectors=counts)
 
     def spec(self) -> dict[str, Any]:
         pattern = {"shape": (self.scans, *self.shape), "fingerprint": fingerprint(self.directions + self.origins)}
-        wide = {"divergence_deg": self.divergence_deg, "returns": self.returns} if self.rays_per_beam > 1 else {}
+        wide = {} if self.cones is None else {"divergence_deg": self.cones.angles, "returns": self.cones.returns}
         return super().spec() | {"pattern": pattern} | wide
 
     def aim(self, placed: Placement, tick: Tick | None) -> Aim:
-        wide = self.rays_per_beam > 1
-        tables = [
-            self.cone_directions if wide else self.directions,
-            *([self.sector_of] if self.description.sectors else []),
-        ]
+        scan = None
         if self.scans > 1 and tick is not None:
             first = tick.ledger.update(self.first_scan, tick.reset, tick.whole(0, self.scans - 1))
-            directions, *sector = (table.index_select(0, (first + tick.frame) % self.scans) for table in tables)
-        else:
-            directions, *sector = [table[:1] for table in tables] if self.scans > 1 else tables
-        rays = self._rays(placed, tick, directions, columns=self.shape[-1])
-        rays = rays._replace(origins=self.cone_origins) if wide else rays
-        rays = self._swept(rays, tick) if self.sweep and tick is not None else rays
+            scan = (first + tick.frame) % self.scans
+
+        def now(table: torch.Tensor) -> torch.Tensor:
+            return table if self.scans == 1 else table[:1] if scan is None else table.index_select(0, scan)
+
         pixels: dict[str, torch.Tensor] = {
             name: getattr(self, name) for name in ("ring", "time") if name in self.outputs
         }
-        pixels |= {"sector": sector[0]} if sector else {}
-        if not wide:
+        pixels |= {"sector": now(self.sector_of)} if self.description.sectors else {}
+        directions = now(self.directions if self.cones is None else self.cones.directions)
+        rays = self._rays(placed, tick, directions, columns=self.shape[-1])
+        rays = rays if self.cones is None else rays._replace(origins=self.cones.origins)
+        rays = self._swept(rays, tick) if self.sweep and tick is not None else rays
+        if self.cones is None:
             return Aim(rays, directions, pixels)
         beams = self.directions.shape[1]
         centres = rays._replace(origins=rays.origins[:, :beams], directions=rays.directions[:, :beams])
@@ -138,9 +123,7 @@ class Lidar(Sensor):
         """In the world, each from the pose at its own moment."""
         ledger = tick.ledger
         now = ledger.update(self.sweep_end, tick.due, torch.cat(in_torch.frames(rays), -1))
-        start = ledger.update(
-            self.sweep_start, tick.advance, torch.where(tick.reset[:, None, None], now, self.sweep_end)
-        )
+        start = ledger.update(self.sweep_start, tick.advance, by_rows(tick.reset, now, self.sweep_end))
         pos = (start[..., :3] + self.moments * (now - start)[..., :3]).index_select(1, self.firing)
         quat = rotations.slerp(start[..., 3:], now[..., 3:], self.moments).index_select(1, self.firing)
         origins, directions = (rotations.rotate(quat, part[:, 0]) for part in in_torch.in_frames(rays))

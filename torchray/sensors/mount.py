@@ -18,6 +18,8 @@ CONVENTIONS = {
     "ros": (0.5, 0.5, -0.5, 0.5),  # z forward, y down
     "opengl": (0.5, -0.5, 0.5, 0.5),  # -z forward, y up
 }
+# A "body", "site", "camera", "lens" or "origin" that a simulator may change, and its place among the scene's.
+Frame = tuple[str, int]
 
 
 class Mount(Configured):
@@ -58,7 +60,7 @@ class Mount(Configured):
                 raise TorchrayError(
                     f"a tensor for {name} must be torch.float32; got {value.dtype}. Convert it with .float()"
                 )
-            setattr(self, name, value if isinstance(value, Tensor) else self.own(torch.from_numpy(checked).float()))
+            setattr(self, name, value if isinstance(value, Tensor) else self.constant(checked))
 
     @classmethod
     def from_site(
@@ -104,6 +106,12 @@ class Mount(Configured):
         if camera.mode != "fixed":
             raise UnsupportedError(f"camera {name!r} has mode {camera.mode!r}; a mount needs one of mode 'fixed'")
         return camera.attachment
+
+    def frames(self, scene: Scene) -> tuple[Frame, Frame]:
+        """Those of its body and of its attachment. One on the body itself has none, of the kind ""."""
+        named: Any = {"site": scene.description.sites, "camera": scene.description.cameras}.get(self.kind)
+        attached = ("", 0) if named is None else (self.kind, list(named).index(str(self.body)))
+        return ("origin" if self.kind == "origin" else "body", self.attachment(scene).body), attached
 
     def extra_repr(self) -> str:
         return f"{self.kind}={self.body!r}"

@@ -6,18 +6,16 @@ import torch
 from torch import Tensor
 
 from torchray import checks, limits, ops
-from torchray.contract import Capabilities
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.rows import Rows, fit_rows, resolve_rows, write_rows
 from torchray.scene import Scene
 from torchray.sensors.keyed import Tensors
-from torchray.sensors.raycast import checked_range
-from torchray.settings import Configured
-from torchray.world.world import Held, world_of
-from torchray_kernels.query import Poses, Rays
+from torchray.sensors.raycast import Caster
+from torchray.world.world import Held
+from torchray_kernels.query import Poses
 
 
-class Tracer(Configured):
+class Tracer(Caster):
     """For frameworks that update and read some environments at a time. Its outputs are those of `RayCast`.
 
     `rows` is a bool mask, with values for every environment, or ids or a slice, with values for those alone.
@@ -37,12 +35,10 @@ class Tracer(Configured):
         kernel: str = "auto",
         allow_approximate: Iterable[str] = (),
     ) -> None:
-        super().__init__()
+        super().__init__(scene, min_distance, max_distance, cull_backfaces, kernel, allow_approximate)
         self.num_envs, self.num_rays = limits.environments(num_envs), checks.whole("num_rays", num_rays)
         ops.check_call(self.num_envs, self.num_rays)
         self.outputs = checks.choices("outputs", outputs, ops.OUTPUTS)
-        self.min_distance, self.max_distance = checked_range(min_distance, max_distance)
-        self.world, self.cull_backfaces = world_of(scene, kernel, allow_approximate), bool(cull_backfaces)
         if scene.description.native is not None:
             raise UnsupportedError("a Tracer keeps poses of its own, which a native scene cannot show; use RayCast")
         self.world.require("per_env_rays", "selected_rows", *self.outputs, envs=num_envs)
@@ -50,16 +46,11 @@ class Tracer(Configured):
         self.body_quat = self.hold("body_quat", (num_envs, self.world.num_bodies, 4))
         for name in self.outputs:
             shape, dtype = ops.result_kind(name, num_envs, num_rays)
-            self.hold(
-                name, shape, dtype, self.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0
-            )
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return self.world.capabilities
+            miss = self.max_distance if name == "distance" else -1 if dtype == torch.int32 else 0
+            self.hold(name, shape, dtype, miss)
 
     def update_poses(self, body_pos: Tensor, body_quat: Tensor, *, rows: Rows = None) -> None:
-        chosen = self._resolve(rows)
+        chosen = resolve_rows(rows, self.num_envs, self.device)
         poses = {"body_pos": (self.body_pos, body_pos), "body_quat": (self.body_quat, body_quat)}
         checked = [self._fitted(name, values, chosen, store.shape[1:]) for name, (store, values) in poses.items()]
         for (store, _), values in zip(poses.values(), checked, strict=True):
@@ -68,15 +59,12 @@ class Tracer(Configured):
     @torch.no_grad()
     def trace(self, origins: Tensor, directions: Tensor, *, rows: Rows = None) -> Tensors:
         """Rays are [rows, num_rays, 3], or [num_rays, 3] for all. Returns the same tensors every time."""
-        chosen, results = self._resolve(rows), {name: getattr(self, name) for name in self.outputs}
-        shape = self.num_rays, 3
-        rays = Rays(
-            self._fitted("origins", origins, chosen, shape),
-            self._fitted("directions", directions, chosen, shape),
-            self.min_distance,
-            self.max_distance,
-            self.cull_backfaces,
+        chosen, results = (
+            resolve_rows(rows, self.num_envs, self.device),
+            {name: getattr(self, name) for name in self.outputs},
         )
+        given = {"origins": origins, "directions": directions}
+        rays = self.rays(*(self._fitted(name, values, chosen, (self.num_rays, 3)) for name, values in given.items()))
         poses = Poses(self.body_pos, self.body_quat, self.world.variants)
         if chosen.dtype == torch.bool:
             return self.world.cast(self.outputs, poses, rays, Held(results, chosen))
@@ -84,9 +72,6 @@ class Tracer(Configured):
         for name, values in self.world.cast(self.outputs, few, rays).items():
             write_rows(results[name], chosen, values)
         return results
-
-    def _resolve(self, selected: Rows) -> Tensor:
-        return resolve_rows(selected, self.num_envs, self.device)
 
     def _fitted(self, name: str, values: Tensor, chosen: Tensor, shape: tuple[int, ...]) -> Tensor:
         if not isinstance(values, Tensor) or values.dtype != torch.float32 or values.device != self.device:

@@ -121,7 +121,7 @@ def _probe(sensor: Sensor, poses: Poses, envs: int, rows: slice) -> Probe:
             tick.dice.drawn()
         # With a copy of the dice, the reading gets the errors that the rays have.
         reading = sensor.read(poses, envs, tick and tick._replace(dice=copy.copy(tick.dice)))
-        placed = sensor.rig.place(poses, envs, tick)
+        placed = sensor.rig.place(sensor.world, poses, envs, tick)
         rays = sensor.aim(placed, tick).rays
 
     def in_rows(tensor: Tensor) -> Tensor:

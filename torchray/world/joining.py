@@ -91,3 +91,9 @@ def fork(variables: Variables, memo: dict[int, Any]) -> None:
         if isinstance(reader, torch.nn.Module) and reader in variables.worlds:
             variables.worlds.discard(reader)
             reader.take_variables()  # type: ignore[operator]
+
+
+def marks(entries: Any) -> dict[str, Tensor]:
+    """Of a state's entries beside its poses, those by which a backend names its world."""
+    names = [key for key in entries.keys() if is_key(key) or key == "body_pos"]  # noqa: SIM118
+    return {MARKED if key == "body_pos" else key: entries.get(key) for key in names}

@@ -150,7 +150,7 @@ class Step:
         pipeline, envs, state = copy.deepcopy(self.pipeline), self.case.envs, self._state()
         ((inputs, poses),), (lane,), upload = pipeline.accept(state), pipeline.lanes, self.backend.upload
         sensor, scene = lane.sensor, lane.sensor.world.scene
-        rays = sensor.aim(sensor.rig.place(poses, envs, None), None).rays
+        rays = sensor.aim(sensor.rig.place(sensor.world, poses, envs, None), None).rays
         plain, empty = (world_of(seen).to(self.device) for seen in (scene, scene.select(geoms=[])))
         # A ray of no length is dropped before it meets anything.
         no_ray = Rays(rays.origins[:, :1], 0 * rays.directions[:, :1], 0.0, 1.0, False, rays.frame_pos, rays.frame_quat)
@@ -164,7 +164,7 @@ class Step:
         reading = read()
 
         def through_stages() -> Tensor:
-            return next(iter(lane.flow(reading).values()))  # type: ignore[no-any-return]
+            return next(iter(pipeline.flows[0].outputs(reading).values()))  # type: ignore[no-any-return]
 
         stacked = through_stages()
         segments: dict[str, Run] = {
