@@ -411,3 +411,12 @@ def test_a_state_of_bools_exports(tmp_path):
         observation, memory = step(torch.tensor([[float(height)]]), memory)
         seen.append(observation.item())
     assert seen == [0, 1, 1]
+
+
+def test_a_stage_that_asks_for_a_pose_without_following_its_body_is_refused():
+    class Above(nn.Stage):
+        def step(self, reading, tick):
+            return reading.replace(value=reading.value + tick.pose("carrier").pos[:, 2, None, None, None])
+
+    with pytest.raises(TorchrayError, match="follows = 'carrier'"):
+        through(camera(), Above())

@@ -28,6 +28,19 @@ def at(x, envs=2, **more):
     return TensorDict(body_pos=pos, body_quat=quat, batch_size=[envs], **more)
 
 
+@pytest.mark.parametrize(
+    ("stages", "options"), [([nn.WeakReturns(2)], {}), ([], {"divergence_deg": 40, "returns": "strongest"})]
+)
+def test_a_held_frame_keeps_its_brightness_while_the_body_turns(stages, options):
+    beams = patterns.spinning(elevations_deg=[-20, 0, 20], columns=30, horizontal_deg=150)
+    lidar = Lidar(EDGE, Mount("base"), beams, max_distance=20, num_envs=2, period=2, **options)
+    pipeline, turned = Pipeline(lidar, *stages, num_envs=2), at(0)
+    turned["body_quat"][:, 1] = torch.tensor([math.cos(0.6), 0, 0, math.sin(0.6)])
+    first, held, second = (pipeline(state)["range"] for state in (at(0), turned.clone(), turned))
+    assert torch.equal(held, first)
+    assert not torch.equal(second, first)
+
+
 @pytest.mark.parametrize("reflectivity", [None, 0.1, 0.9])
 @pytest.mark.parametrize("kind", ["lidar", "camera"])
 def test_returns_end_where_the_datasheet_s_law_says(kind, reflectivity):
