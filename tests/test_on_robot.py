@@ -92,3 +92,28 @@ def test_a_branch_is_chosen_by_name_and_scripting_is_refused():
     close(module(torch.ones(1, 1), module.example_inputs()[1])[0], 0.25)
     with pytest.raises(torchray.UnsupportedError, match=r"torch\.export"):
         torch.jit.script(module)
+
+
+class Count(nn.Stage):
+    def bind(self, description):
+        self.count = nn.State((), torch.int64)
+        return description.replace(unit=None)
+
+    def step(self, reading, tick):
+        count = tick.keep(self.count, tick.recall(self.count) - 2**40 - 1)
+        return reading.replace(value=(count % 7).float()[:, None].expand_as(reading.value))
+
+
+class Stack(nn.History):
+    pass
+
+
+@pytest.mark.parametrize("deploy", [lambda module, _: module, in_onnx_runtime], ids=["eager", "onnx"])
+def test_a_users_history_and_large_counts_are_kept_in_the_memory(deploy, tmp_path):
+    scene = torchray.Scene.from_arrays(["plane"], body_names=["world", "torso"])
+    scan = torchray.HeightScan(scene, torchray.Mount("torso"), [(0, 0)], max_distance=5)
+    robot = torchray.Pipeline(scan, Count(), Stack(2), num_envs=1).on_robot()
+    call, (_, memory) = deploy(robot, tmp_path), robot.example_inputs()
+    for step in range(1, 5):
+        observation, memory = call(torch.ones(1, 1), memory)
+        close(observation.flatten(), [-(2**40 + 1) * at % 7 for at in (max(step - 1, 1), step)])

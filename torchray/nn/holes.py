@@ -9,8 +9,8 @@ from torchray.errors import TorchrayError
 from torchray.ledger import stored_mask
 from torchray.nn.image import Margins
 from torchray.nn.noise import Band, Noise, checked_band, depth_of
-from torchray.nn.stage import need_image, whole_range
-from torchray.reading import Description, Reading
+from torchray.nn.stage import whole_range
+from torchray.reading import Reading
 
 # Stands in for a depth of zero, which has no inverse.
 NEAREST = 1e-4
@@ -65,7 +65,7 @@ class EdgeHoles(Noise):
     the slope on either side of them explains. So a plane has none, however low the angle that it is seen at.
     """
 
-    loses = stores_mask = True
+    loses = stores_mask = on_images = True
 
     def __init__(
         self, threshold: float, *, probability: float = 1.0, width: int = 1, fill: float | None = None
@@ -74,10 +74,6 @@ class EdgeHoles(Noise):
         self.threshold = checks.positive("threshold", threshold)
         self.probability = checks.probability("probability", probability)
         self.width, self.fill = limits.passes("width", width), checks.fill(fill)
-
-    def bind(self, description: Description) -> Description:
-        need_image(self, description)
-        return super().bind(description)
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         valid, depth = reading.valid, depth_of(reading).detach()
@@ -118,7 +114,7 @@ class Patches(Noise):
     (which stay invalid), or "all" of these.
     """
 
-    metric, loses = False, True
+    metric, loses, on_images = False, True, True
 
     def __init__(
         self,
@@ -137,10 +133,6 @@ class Patches(Noise):
         self.height, self.width = whole_range("height", height, least=1), whole_range("width", width, least=1)
         self.on = checks.choice("on", on, ("returns", "misses", "all"))
         self.band, self.fill = checked_band(band), checks.fill(fill)
-
-    def bind(self, description: Description) -> Description:
-        need_image(self, description)
-        return super().bind(description)
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         valid, (height, width) = reading.valid, reading.valid.shape[-2:]

@@ -10,7 +10,7 @@ from torchray import checks
 from torchray.clock import State, Tick
 from torchray.errors import TorchrayError
 from torchray.module import by_row, by_rows, differentiated
-from torchray.nn.stage import Stage, need_whole
+from torchray.nn.stage import Stage, need_image, need_whole
 from torchray.reading import FRACTIONS, NUMBERS, VECTORS, Description, Reading
 
 Band = tuple[float, float] | None
@@ -21,14 +21,14 @@ class Noise(Stage):
 
     simulated = True
     stateless: ClassVar[bool] = True
-    # Whether its settings are lengths, and whether it loses returns.
-    metric, loses = True, False
+    # Whether its settings are lengths, whether it loses returns, and whether it needs rows and columns.
+    metric, loses, on_images = True, False, False
     band: Band = None
     fill: float | None = None
 
     def bind(self, description: Description) -> Description:
         name = type(self).__name__
-        need_whole(self, description)
+        (need_image if self.on_images else need_whole)(self, description)
         if description.quantity in (*NUMBERS, *FRACTIONS, *VECTORS) or (
             description.unit != "m" and (self.metric or self.band)
         ):

@@ -65,7 +65,7 @@ class LateralJitter(Noise):
     The offset is rounded, so no value lies between two surfaces. A return that lands on a miss is lost.
     """
 
-    loses = stores_mask = True
+    loses = stores_mask = on_images = True
 
     def __init__(self, sigma: float, *, fill: float | None = None) -> None:
         super().__init__()
@@ -73,10 +73,6 @@ class LateralJitter(Noise):
         # The chances that a shift is less than 1, 2, ... pixels.
         within = [math.erf((n + 0.5) / (self.sigma * 2**0.5)) for n in range(32 if self.sigma else 0)]
         self._limits = tuple(round(chance * 2**15) for chance in within if chance < 1 - RARE)
-
-    def bind(self, description: Description) -> Description:
-        need_image(self, description)
-        return super().bind(description)
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         if not self._limits:

@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from torchray import checks
-from torchray.clock import Tick
+from torchray.clock import State, Tick
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.ledger import Dice
-from torchray.module import DeviceModule, tensors_of
+from torchray.module import tensors_of
 from torchray.nn.flow import Flow
 from torchray.nn.foreign import Foreign
-from torchray.nn.timing import Hold
+from torchray.nn.stage import Stage
+from torchray.nn.timing import History, Hold
 from torchray.pipeline import onnx
 from torchray.pipeline.feed import IDENTITY, POSE_SPEC, Feed, Place, pose_of
 from torchray.pipeline.joint import Body, Joint, captured
@@ -77,7 +78,9 @@ class OnRobot(Configured):
         self.memory_size = sum(map(columns, self._held()))
         self.inputs["memory"] = Spec((self.memory_size,), torch.float32)
         self.eval()
-        if not all(is_ours(type(part)) and type(part) is not Foreign for part in self._parts()):
+        if any(
+            isinstance(part, Foreign) or not is_ours(type(part)) for part in self.modules() if isinstance(part, Stage)
+        ):
             self._refuse_other_state()
 
     @property
@@ -96,12 +99,9 @@ class OnRobot(Configured):
                 self.outputs.append(("observation" if name == first else f"observation_{name}") + ending)
         self.outputs.append("next_memory")
 
-    def _parts(self) -> list[DeviceModule]:
-        return [part for part in self.modules() if isinstance(part, DeviceModule)]
-
     def _held(self) -> list[Tensor]:
-        """What a user's stage holds itself is constant."""
-        return [getattr(part, name) for part in self._parts() if is_ours(type(part)) for name in part.held]
+        parts = (part for part in self.modules() if isinstance(part, OnRobot | State | History | Hold))
+        return [getattr(part, name) for part in parts for name in part.held]
 
     @torch.no_grad()
     def _refuse_other_state(self) -> None:

@@ -40,6 +40,14 @@ class Output(NamedTuple):
         return self.pipeline.specs[self.key].shape
 
 
+class Wire(NamedTuple):
+    """Where a leg's reading comes from, and where it goes."""
+
+    source: int | None  # among the lanes and the meetings
+    parent: int | None  # or else among the legs
+    ends: bool  # in outputs, and not in further legs
+
+
 class Pipeline(Producer):
     """Gives each sensor's reading to the stages, and writes the results under the sensor's keys.
 
@@ -70,22 +78,17 @@ class Pipeline(Producer):
         if len(devices := {one.device for one in sensors}) > 1:
             raise TorchrayError(f"a pipeline's sensors must be on one device; got {sorted(map(str, devices))}")
         self.to(devices.pop())
-        self.num_envs, self._sensors, self._stages = (
-            limits.environments(num_envs),
-            sensors,
-            unnested([*modules, stages]),
-        )
+        self.num_envs, self._sensors = limits.environments(num_envs), sensors
+        self._stages = unnested([*modules, stages])
         self._plan = plan = Plan(self._stages, len(sensors))
         kind = JoinedLane if plan.joins else Lane
         self.lanes = ModuleList(kind(one, at, plan, self.num_envs) for at, one in enumerate(sensors))
         self.meetings, self.flows = ModuleList(), ModuleList()
-        # For each leg: the number of its lane or meeting, or else of the leg before it; and whether it is an end.
-        self._wiring: list[tuple[int | None, int | None, bool]] = []
-        for leg in plan.legs:
-            self._wire(leg)
+        self._wiring = [self._wire(leg) for leg in plan.legs]
         self._declare(keys)
 
-    def _wire(self, leg: Leg) -> None:
+    def _wire(self, leg: Leg) -> Wire:
+        """Adds its flow, and its meeting if it starts with a join."""
         plan, source, parent = self._plan, None, None
         if leg.parent() in plan.legs:
             parent = list(plan.legs).index(leg.parent())  # type: ignore[arg-type]
@@ -97,7 +100,7 @@ class Pipeline(Producer):
             stages, example = self._sources()[source].stages, self._sources()[source].blank()
         holds = leg.sensor == JOINT or self._sensors[leg.sensor].num_envs is not None
         self.flows.append(Flow(stages, example, self.num_envs, holds, plan.leads_to(leg)))
-        self._wiring.append((source, parent, leg in plan.ends))
+        return Wire(source, parent, leg in plan.ends)
 
     def _sources(self) -> list[Any]:
         return [*self.lanes, *self.meetings]

@@ -27,11 +27,18 @@ CIRCULAR_FISHEYE_REACH = math.radians(60)
 SAMPLES = 64
 
 
-def _sides(width: Any, height: Any) -> tuple[int, int]:
+def checked_sides(width: Any, height: Any) -> tuple[int, int]:
     columns = checks.whole("width", width, least=1, most=MAX_SIDE)
     rows = checks.whole("height", height, least=1, most=MAX_SIDE)
     limits.check(f"a lens of {columns} x {rows} pixels", columns * rows, "rays")
     return columns, rows
+
+
+def sides_of(camera: Camera, name: str, width: int | None, height: int | None) -> tuple[int, int]:
+    """An MJCF camera's own, unless they are given."""
+    if width is None and height is None and camera.resolution == (1, 1):
+        raise TorchrayError(f"camera {name!r} has no resolution; give width and height")
+    return checked_sides(*(camera.resolution if width is None and height is None else (width, height)))
 
 
 def _distortion_of(camera: Camera, name: str) -> dict[str, Sequence[float]]:
@@ -72,7 +79,7 @@ class Pinhole:
     _reach = math.pi / 2  # radians from the axis; no field, since it follows from them
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = dict(zip(("width", "height"), _sides(self.width, self.height), strict=True))
+        checked: dict[str, Any] = dict(zip(("width", "height"), checked_sides(self.width, self.height), strict=True))
         checked |= {name: checks.positive(name, getattr(self, name)) for name in ("fx", "fy")}
         checked |= {name: checks.number(name, getattr(self, name)) for name in ("cx", "cy")}
         if self.radial_tangential is not None and self.fisheye is not None:
@@ -117,7 +124,10 @@ class Pinhole:
     ) -> "Pinhole":
         """From edge to edge of the image. With one angle alone, pixels are square."""
         sides = zip(
-            ("horizontal_deg", "vertical_deg"), (horizontal_deg, vertical_deg), _sides(width, height), strict=True
+            ("horizontal_deg", "vertical_deg"),
+            (horizontal_deg, vertical_deg),
+            checked_sides(width, height),
+            strict=True,
         )
         focal = [
             side / 2 / math.tan(math.radians(checks.positive(name, angle, most=179)) / 2)
@@ -139,7 +149,7 @@ class Pinhole:
         vertical_aperture: float | None = None,
     ) -> "Pinhole":
         """All three lengths in one unit. Without a vertical aperture, pixels are square."""
-        width, height = _sides(width, height)
+        width, height = checked_sides(width, height)
         fx = (
             width
             * checks.positive("focal_length", focal_length)
@@ -188,7 +198,7 @@ class Pinhole:
         `width` and `height` are the size that was calibrated, and `fisheye` the model, where the file does not say.
         `camera` is the number of one of a stereo pair.
         """
-        size = None if width is None and height is None else _sides(width, height)
+        size = None if width is None and height is None else checked_sides(width, height)
         with reading(path, LIMITS["bytes of YAML"]) as file:
             found = read_calibration(file, size, fisheye, rectified, camera)
             lens = cls.from_matrix(found.matrix, width=found.width, height=found.height, opencv=True, **found.model)
@@ -204,9 +214,7 @@ class Pinhole:
         """
         camera = find_camera(require_scene(scene), name)
         model = _distortion_of(camera, name)
-        if width is None and height is None and camera.resolution == (1, 1):
-            raise TorchrayError(f"camera {name!r} has no resolution; give width and height")
-        width, height = _sides(*(camera.resolution if width is None and height is None else (width, height)))
+        width, height = sides_of(camera, name, width, height)
         if camera.sensor_size[1]:
             across, down = (checks.positive(f"the sensorsize of camera {name!r}", side) for side in camera.sensor_size)
             fx, fy, left, up = (length * max(width / across, height / down) for length in camera.intrinsic)
@@ -221,7 +229,7 @@ class Pinhole:
 
     def resized(self, *, width: int, height: int) -> "Pinhole":
         """The same view with another number of pixels."""
-        width, height = _sides(width, height)
+        width, height = checked_sides(width, height)
         x, y = width / self.width, height / self.height
         return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
 

@@ -9,7 +9,7 @@ from torchray import checks
 from torchray.errors import TorchrayError
 from torchray.scene import Scene
 from torchray.scene.scene import require_scene
-from torchray.sensors.lens import _sides
+from torchray.sensors.lens import checked_sides, sides_of
 from torchray.sensors.mount import find_camera
 from torchray_kernels import layout
 
@@ -27,7 +27,7 @@ class Orthographic:
     vertical: float | None = None
 
     def __post_init__(self) -> None:
-        width, height = _sides(self.width, self.height)
+        width, height = checked_sides(self.width, self.height)
         extents = {"horizontal": (self.horizontal, width), "vertical": (self.vertical, height)}
         given = {
             name: checks.positive(name, extent, most=layout.MAX_LENGTH)
@@ -47,9 +47,7 @@ class Orthographic:
         camera = find_camera(require_scene(scene), name)
         if camera.projection != "orthographic":
             raise TorchrayError(f"camera {name!r} has the projection {camera.projection!r}; use Pinhole.from_camera")
-        if width is None and height is None and camera.resolution == (1, 1):
-            raise TorchrayError(f"camera {name!r} has no resolution; give width and height")
-        width, height = _sides(*(camera.resolution if width is None and height is None else (width, height)))
+        width, height = sides_of(camera, name, width, height)
         return cls(width=width, height=height, vertical=camera.fovy_deg)
 
     def resized(self, *, width: int, height: int) -> "Orthographic":
