@@ -65,7 +65,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=3), world_size=2, rank=rank)
     results = {
         "plain": run(rank, envs=2 + rank),
-        "history exposed": run(rank, 2, lambda pipeline: [pipeline.flows[0].stages["stage0"].past_value]),
+        "history exposed": run(rank, 2, lambda pipeline: [pipeline.flows["0"].stages["stage0"].past_value]),
         "geometry exposed": run(rank, 2, lambda pipeline: pipeline.sensor.world.geometry),
         "docs": run_the_docs(),
     }

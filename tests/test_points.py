@@ -300,7 +300,7 @@ def test_a_step_reads_nothing_from_the_device_and_an_interrupted_one_leaves_no_t
     for step in range(6):
         state = state_from(datas_at(step)).set("reset", torch.tensor([step == 3, False, False]))
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-            patch.setattr(twin.flows[-1], "forward", lambda *arguments: 1 / 0)
+            patch.setattr([*twin.flows.values()][-1], "forward", lambda *arguments: 1 / 0)
             twin(state_from(datas_at(99)).set("reset", state["reset"]))
         torch.manual_seed(step)
         with Ops() as ops, HostReads() as reads:

@@ -304,7 +304,7 @@ def test_state_that_an_export_would_freeze_is_refused():
             return description
 
         def step(self, reading, tick):
-            return reading.replace(value=reading.value + self.count.add_(1))
+            return reading.replace(value=reading.value + (self.count.add_(1) > 100))
 
     with pytest.raises(UnsupportedError, match=r"'count'.*nn\.State"):
         Pipeline(camera(), Counter(), num_envs=1).on_robot()

@@ -57,6 +57,12 @@ class Tick(NamedTuple):
     into: Mapping[str, Tensor] | None = None
     # Of the bodies that stages follow, [envs, 7]. A trial has None.
     poses: Mapping[str | int, Tensor] | None = {}
+    # Once it is `replayed`, the `advance` and `due` that its state goes by.
+    masks: tuple[Tensor, Tensor] | None = None
+
+    def replayed(self) -> "Tick":
+        """For a user's stage, which is told the same of a frame however often that is computed."""
+        return self._replace(reset=self.frame == 0, advance=self.due, masks=(self.advance, self.due))
 
     def pose(self, body: str | int) -> Pose:
         """In the world at this control step, of the body that the stage `follows`."""
@@ -86,14 +92,18 @@ class Tick(NamedTuple):
 
     def recall(self, state: State, first: Tensor | float = 0) -> Tensor:
         """What was kept at the frame before, or `first` in an episode's first frame."""
-        before = self.ledger.update(state.checked().before, self.advance, self.ledger.read(state.latest))
+        advance = self.advance if self.masks is None else self.masks[0]
+        before = self.ledger.update(state.checked().before, advance, self.ledger.read(state.latest))
         return by_rows(self.frame == 0, first, before).to(before.dtype)
 
     def keep(self, state: State, value: Tensor) -> Tensor:
         """Keeps `value` for the next frame to recall, and returns it."""
         if value.shape[1:] != state.shape:
             raise TorchrayError(f"this state has the shape {list(state.shape)} a row; got {list(value.shape[1:])}")
-        self.ledger.put(state.checked().latest, value)
+        if self.masks is None:
+            self.ledger.put(state.checked().latest, value)
+        else:
+            self.ledger.update(state.checked().latest, self.masks[1], value)
         return value
 
     def by_steps(self) -> "Tick":

@@ -41,8 +41,8 @@ def open_pipeline(pipeline: Pipeline, old: Old) -> None:
         getattr(lane.clock, name).copy_(getattr(clock, name))
     stored.followers.clocks.add(lane.clock)
     _carry_hits(lane.sensor, stored, stages)
-    latest = last_reading(lane.sensor, lane.clock) if lacks_frames(pipeline.flows[0]) else None
-    carry_frames(pipeline.flows[0], stages, lane.clock.frame, latest)
+    latest = last_reading(lane.sensor, lane.clock) if lacks_frames(pipeline.flows["0"]) else None
+    carry_frames(pipeline.flows["0"], stages, lane.clock.frame, latest)
 
 
 def _become_with(module: Any, old: Old, settings: dict[str, Any], stages: Sequence[Module], miss: float) -> None:

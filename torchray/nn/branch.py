@@ -45,7 +45,7 @@ def unnested(stages: Iterable[Any]) -> tuple[Module, ...]:
         if isinstance(stage, Module) and "_modules" not in vars(stage):
             raise TorchrayError(f"{type(stage).__name__}.__init__ must start with super().__init__()")
         inner = list(stage.modules())[1:] if isinstance(stage, Module) else []
-        ours = [part for part in inner if isinstance(part, Stage | _Divider)]
+        ours = [part for part in inner if isinstance(part, Stage | _Divider) or is_simulated(part)]
         if not isinstance(stage, Module) or (type(stage) is Sequential and ours):
             found += unnested(stage)
             continue

@@ -35,6 +35,8 @@ class ElevationMap(OnCloud):
     "valid" says where the map has seen the ground. docs/observations.md describes the settings.
     """
 
+    stores_frames = True
+
     def __init__(
         self,
         points: Any,

@@ -9,12 +9,13 @@ from torch.nn import Module, ModuleDict
 
 from torchray.clock import Tick
 from torchray.contract.protocols import Spec
+from torchray.errors import TorchrayError
 from torchray.ledger import stored_mask
 from torchray.module import DeviceModule
 from torchray.nn import blocks
 from torchray.nn.foreign import Foreign
 from torchray.nn.stage import Stage, is_passive, is_simulated
-from torchray.nn.timing import EveryStep, Fresh, History, Hold
+from torchray.nn.timing import EveryStep, Fresh, History, Hold, Latency
 from torchray.nn.trials import trial, trying
 from torchray.nn.values import Flatten, Settle
 from torchray.reading import SERIAL, Reading
@@ -34,11 +35,12 @@ class Flow(DeviceModule):
     ) -> None:
         super().__init__()
         self.to(example.value.device)
-        self.stages, self.end, self.descriptions = ModuleDict(), example, [example.description]
+        self.stages, self.end, self.descriptions, self.holds = ModuleDict(), example, [example.description], holds
         with trying(self.device):
             for at in range(len(stages) + (leads_to == "outputs")):
                 for stage in (*self._implied(stages[at:], leads_to), *stages[at : at + 1]):
-                    if self._add(stage, envs).random and holds:
+                    self.holds |= isinstance(stage, Latency) and stage.in_steps
+                    if self._add(stage, envs).unsteady and self.holds:
                         self._add(Hold(), envs)
         self.specs = {name: Spec(tuple(x.shape[1:]), x.dtype) for name, x in _named(self.end).items()}
         bound: list[Any] = list(self.stages.values())
@@ -73,6 +75,11 @@ class Flow(DeviceModule):
         run = trial(stage.to(self.device), self.end)
         stage.allocate(envs, self.end)
         result = run(self.end)
+        if is_simulated(module) and result.value.shape not in (self.end.value.shape, self.end.settle().value.shape):
+            raise TorchrayError(
+                f"{type(module).__name__} is simulated, so the robot leaves it out, but it changes the shape "
+                f"{list(self.end.value.shape[1:])} to {list(result.value.shape[1:])}; do that in a stage of its own"
+            )
         # Those with weights are numbered apart, so that a checkpoint's keys outlast a change of noise.
         learned = sum(name.startswith("learned") for name in self.stages)
         self.stages[f"learned{learned}" if stage.state_dict() else f"stage{len(self.stages)}"] = stage

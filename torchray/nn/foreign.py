@@ -1,5 +1,6 @@
 """Users' stages and plain modules, which are tried out at construction to learn what they do to a reading."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ from torchray.clock import Tick
 from torchray.errors import TorchrayError
 from torchray.module import by_row, tensors_of
 from torchray.nn import cloud
-from torchray.nn.stage import Stage, need_whole
-from torchray.nn.trials import is_identity, rehearse, study, trial, varied
+from torchray.nn.stage import Stage, is_simulated, need_whole
+from torchray.nn.trials import first_tick, is_identity, read_twice, reads_due, rehearse, study, trial, varied
 from torchray.reading import IMAGE, Description, Reading, axes_of
 
 
@@ -24,7 +25,7 @@ class Foreign(Stage):
         self.module = module.unbound() if isinstance(module, Stage) else module
         self.is_stage = isinstance(module, Stage)
         self.sources: Tensor | None = None  # of each element of the result, if it moves them
-        self.mixes = self.rescales = self.random = self.gives_cloud = False
+        self.mixes = self.rescales = self.draws = self.gives_cloud = False
 
     def examine(self, example: Reading) -> Description:
         """In place of `bind`."""
@@ -34,7 +35,8 @@ class Foreign(Stage):
             raise TorchrayError(f"{type(self.module).__name__}.bind must return a description, such as the one it got")
         example = self._taken(example.replace(valid=torch.ones_like(example.valid)))
         described, bare = example.description, _Bare(self.to(example.value.device).module)
-        self.random, run = rehearse(bare, example), trial(bare, example)
+        (self.draws, random), run = rehearse(bare, example), trial(bare, example)
+        self.unsteady = random or self._reads_due(bare, example)
         if given.is_cloud and declared is not None and self._keeps_cloud(run, example, declared):
             self.gives_cloud = True
             return declared
@@ -50,7 +52,9 @@ class Foreign(Stage):
                 else result.value
             )
 
-        found = study(kept_values, example.value, described, self.random)
+        found = study(kept_values, example.value, described, random or self.is_stage)
+        if found.shuffles and self.is_stage:
+            self._check_moved(bare, example)
         in_place = found.shape == example.value.shape[1:] and (found.sources is None or is_identity(found.sources))
         # A stage that keeps the shape answers for its own mask.
         self.mixes = found.sources is None and not (self.is_stage and in_place)
@@ -62,7 +66,7 @@ class Foreign(Stage):
             declared = declared if in_place else declared.replace(optics=None)
             self.rescales = declared.unit != given.unit
             return declared.settle() if self.mixes else declared
-        if isinstance(self.module, Stage) and self.module.simulated:
+        if is_simulated(self.module):
             found = found._replace(miss=described.miss, keeps_unit=True)
         elif list(self.module.parameters()):
             # What it makes of metres and of a miss changes as it learns.
@@ -76,6 +80,26 @@ class Foreign(Stage):
         if self.gives_cloud:
             return given
         return described.replace(unit=described.unit if found.keeps_unit else None, miss=found.miss)
+
+    def _reads_due(self, bare: Stage, example: Reading) -> bool:
+        if not isinstance(self.module, Stage) or self.module.stores_frames:
+            return False
+        if not self.draws:
+            read_twice(bare, example)
+        twin = copy.deepcopy(self.module).eval()
+        twin.allocate(1, example)
+        return reads_due(lambda tick: twin.step(_copy_of(example), tick), self.device)
+
+    def _check_moved(self, bare: Stage, example: Reading) -> None:
+        """No fixed table can make the rest of a reading follow a value that moves at random."""
+        twin, given = copy.deepcopy(bare).eval(), _copy_of(example)
+        twin.allocate(1, example)
+        result = twin.step(given, first_tick(self.device))
+        if result.valid is given.valid or (len(given.description.outputs) > 1 and result.pixels is given.pixels):
+            raise TorchrayError(
+                f"{type(self.module).__name__} moves the value's elements at random, and not the mask and the other "
+                "outputs; move all together, with reading.map"
+            )
 
     def _keeps_cloud(self, run: Callable[[Reading], Reading], example: Reading, declared: Description) -> bool:
         """Refuses a stage that moves a cloud's points and leaves their outputs behind."""
@@ -108,10 +132,7 @@ class Foreign(Stage):
 
     def step(self, reading: Reading, tick: Tick) -> Reading:
         reading = self._taken(reading)
-        # Copies, since it may work in place, and another branch may read the same tensors.
-        given = reading.replace(
-            value=reading.value.clone(), valid=reading.valid.clone() if self.is_stage else reading.valid
-        )
+        given = _copy_of(reading) if self.is_stage else reading.replace(value=reading.value.clone())
         result = _call(self.module, given, tick)
         if self.gives_cloud:
             return cloud.keep(result, result.valid)
@@ -151,10 +172,15 @@ class _Bare(Stage):
         return _call(self.module, reading, tick)
 
 
+def _copy_of(reading: Reading) -> Reading:
+    """A module may work in place, and another branch may read the same tensors."""
+    return reading.replace(value=reading.value.clone(), valid=reading.valid.clone())
+
+
 def _call(module: Module, reading: Reading, tick: Tick) -> Reading:
     name = type(module).__name__
     if isinstance(module, Stage):
-        result = module.step(reading, tick)
+        result = module.step(reading, tick if module.stores_frames else tick.replayed())
         if not isinstance(result, Reading):
             raise TorchrayError(f"{name}.step must return a reading, such as reading.replace(value=...)")
         found = result.valid.dtype, list(result.valid.shape)

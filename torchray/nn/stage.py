@@ -28,8 +28,10 @@ class Stage(Configured):
 
     # What it reads from a reading's `pixels` or `frame`, which the sensor then gives whatever its outputs.
     needs: ClassVar[tuple[str, ...]] = ()
-    # It draws from torch's generator, and not from its tick. A trial finds that out.
-    random = False
+    # It holds tensors named "past_..." or "last_...", to which it writes each frame once. Its tick is never `replayed`.
+    stores_frames: ClassVar[bool] = False
+    # It may give another result for a row that is not due, which the flow then holds. A trial finds that out.
+    unsteady = False
 
     # What a pipeline may assume in order to save work. A stage that says none of these is still right.
     # It keeps no state, and treats each environment alone.
@@ -119,7 +121,7 @@ class Stage(Configured):
 
 
 def is_simulated(stage: torch.nn.Module) -> bool:
-    return isinstance(stage, Stage) and stage.simulated
+    return getattr(stage, "simulated", False) is True
 
 
 def is_passive(stage: torch.nn.Module) -> bool:
@@ -142,7 +144,11 @@ def need_image(stage: Stage, description: Description) -> tuple[int, int]:
     if description.sources:
         need_whole(stage, description)
     if len(axes) < 2 or axes[-2] == "frame" or axes[-1] == "xyz":
-        remedy = "put it before Normalize and modules of your own" if axes[-1:] == ("xyz",) else "flatten after it"
+        remedy = "flatten after it, with nn.Flatten in place of flat=True"
+        if axes[-1:] == ("xyz",):
+            remedy = "put it before Normalize and modules of your own"
+        elif description.quantity == "sectors":
+            remedy = "put 'range' before 'sectors' in outputs="
         raise TorchrayError(
             f"{type(stage).__name__} needs images [envs, ..., H, W], but got "
             f"[envs, {', '.join(map(str, description.shape))}], whose axes are {', '.join(axes)}; {remedy}"

@@ -27,7 +27,7 @@ def _each_part(reading: Reading, change: Callable[[str, Tensor], Tensor]) -> Rea
 class _Ring(Stage):
     """Each row's recent readings. A reset clears nothing: no row reads further back than its episode goes."""
 
-    passive = True
+    passive = stores_frames = True
 
     def __init__(self, frames: int, stride: int, delay: tuple[int, int], redraw: float) -> None:
         super().__init__()
@@ -181,9 +181,9 @@ class Fresh(Stage):
 
 
 class Hold(Stage):
-    """Rows that are not due keep their reading. It follows modules that draw from torch's generator at every call."""
+    """Rows that are not due keep their reading. It follows stages that are `unsteady`."""
 
-    simulated = passive = True
+    simulated = passive = stores_frames = True
 
     def allocate(self, envs: int, example: Reading) -> None:
         super().allocate(envs, example)

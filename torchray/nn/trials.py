@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,13 +25,13 @@ NEAR = 0.15
 def trying(device: torch.device) -> Iterator[None]:
     """Leaves the user's random numbers as they were."""
     with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        _seed(0, device)
         yield
 
 
 def first_tick(device: torch.device) -> Tick:
-    """Of one environment, with the same random numbers at every trial."""
+    """Of one environment."""
     tick: Tick = Clock(1).to(device)(1, {}, Ledger())
-    tick.dice.key = torch.ones((1, 2), dtype=torch.int32, device=device)
     return tick._replace(poses=None)
 
 
@@ -61,8 +61,11 @@ def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
     return run
 
 
-def rehearse(stage: Stage, example: Reading) -> bool:
-    """Refuses a stage that confuses environments or episodes. Returns whether it draws numbers of its own."""
+def rehearse(stage: Stage, example: Reading) -> tuple[bool, bool]:
+    """Refuses a stage that confuses environments or episodes.
+
+    Returns whether it draws numbers that are not its tick's: in `eval()` mode, and in any.
+    """
     device, shape = example.value.device, trial(stage, example)(example).value.shape[1:]
     # Of a size that no other axis has, so that a slip in broadcasting cannot fit.
     envs = next(size for size in range(5, 99) if size not in (*example.value.shape, *shape))
@@ -90,13 +93,41 @@ def rehearse(stage: Stage, example: Reading) -> bool:
 
     usual = second_episode(0.5)
     if not torch.allclose(usual, second_episode(0.5)):
-        return True
+        return True, True
     if not torch.allclose(usual, second_episode(0.9)):
         raise TorchrayError(
             f"the stage {_name(stage)} shows one episode's frames in the next; "
             "make it an nn.Stage that keeps its state in an nn.State, with tick.recall and tick.keep"
         )
-    return not torch.allclose(second_episode(0.5, 0, True), second_episode(0.5, 1, True))
+    always = not torch.allclose(usual, second_episode(0.5, 1))
+    return always, always or not torch.allclose(second_episode(0.5, 0, True), second_episode(0.5, 1, True))
+
+
+def read_twice(stage: Stage, example: Reading) -> None:
+    """Refuses a stage that counts a frame each time that it is computed."""
+    twin, clock, results = copy.deepcopy(stage).eval(), Clock(1).to(example.value.device), []
+    twin.allocate(1, example)
+    for step, scale in ((0, 0.5), (1, 1), (1, 1)):
+        _seed(step, clock.device)
+        tick = clock(1, {"step": clock.counter.new_full([1], step)}, ledger := Ledger())._replace(poses=None)
+        value = (scale * varied(example.value, example.description)).to(example.value.dtype)
+        results.append(_stepped(twin, example.replace(value=value), tick).value.double().nan_to_num())
+        ledger.commit([])
+    if not torch.allclose(results[1], results[2]):
+        raise TorchrayError(
+            f"the stage {_name(stage)} changes at each call, and a frame may be computed many times; "
+            "keep its state in an nn.State, with tick.recall and tick.keep"
+        )
+
+
+def reads_due(step: Callable[[Tick], object], device: torch.device) -> bool:
+    """Whether `step`, which is known to work, fails without the masks of the rows that are due."""
+    absent: Any = object()
+    try:
+        step(first_tick(device).replayed()._replace(advance=absent, due=absent))
+    except (TypeError, AttributeError, IndexError, RuntimeError):
+        return True
+    return False
 
 
 def varied(like: Tensor, described: Description) -> Tensor:
@@ -109,6 +140,7 @@ def varied(like: Tensor, described: Description) -> Tensor:
 class Found(NamedTuple):
     shape: tuple[int, ...]
     sources: Tensor | None  # the one element that each result depends on, if there is just one
+    shuffles: bool  # there is just one, but it is another at each draw
     miss: float | None
     keeps_unit: bool
 
@@ -125,7 +157,7 @@ def _seed(seed: int, device: torch.device) -> None:
 
 
 def study(function: Callable[[Tensor], Tensor], like: Tensor, described: Description, random: bool) -> Found:
-    """What it does to the elements of its input. `random` is what `rehearse` found."""
+    """What it does to the elements of its input. Unless it may be `random`, one seed will do."""
 
     def run(value: Tensor, seed: int = 0) -> Tensor:
         _seed(seed, like.device)
@@ -139,28 +171,31 @@ def study(function: Callable[[Tensor], Tensor], like: Tensor, described: Descrip
         changed = run(base.masked_fill(elements, spoilt), seed)
         return (changed != plain) & ~(changed.isnan() & plain.isnan()) if repeats else changed.isnan()
 
-    plain = run(base)
+    def sources_under(seed: int) -> Tensor | None:
+        """Each bit of an element's number splits the input in two, and a result with one source follows one half."""
+        plain = run(base, seed)
+        sources = torch.zeros_like(plain, dtype=torch.int64)
+        for bit in range(max(count - 1, 1).bit_length()):
+            upper = (index >> bit & 1).bool()
+            high, low = touched(upper, plain, seed), touched(~upper, plain, seed)
+            if (high & low).any() or (plain.shape != like.shape[1:] and not (high | low).all()):
+                return None
+            # One that shows no change, as a comparison may not, is taken to stay in place.
+            sources |= (high | ~low & upper[0] if plain.shape == like.shape[1:] else high).long() << bit
+        return sources
+
+    plain, half = run(base), base > base.median()
     repeats = torch.equal(plain.nan_to_num(), run(base).nan_to_num())
-    # Each bit of an element's number splits the input in two, and a result with one source follows one half alone.
-    sources: Tensor | None = torch.zeros_like(plain, dtype=torch.int64)
-    for bit in range(max(count - 1, 1).bit_length()):
-        upper = (index >> bit & 1).bool()
-        high, low = touched(upper, plain), touched(~upper, plain)
-        if (high & low).any() or (plain.shape != like.shape[1:] and not (high | low).all()):
-            sources = None
-            break
-        # One that shows no change, as a comparison may not, is taken to stay in place.
-        high = high | ~low & upper[0] if plain.shape == like.shape[1:] else high
-        sources = sources | high.long() << bit  # type: ignore[operator]
-    for seed in range(1, SEEDS if random and sources is not None else 0):
-        half = base > base.median()
+    sources, shuffles = sources_under(0), False
+    for seed in range(1, SEEDS if random else 0):
         if sources is not None and (touched(half, run(base, seed), seed) & ~half.flatten()[sources]).any():
-            sources = None
+            sources, shuffles = None, sources_under(seed) is not None
     misses = None if described.miss is None else run(torch.full_like(base, described.miss)).double().flatten()
     steady = misses is not None and torch.allclose(misses, misses[:1], equal_nan=True)
     return Found(
         tuple(plain.shape),
         sources,
+        shuffles,
         float(misses[0]) if misses is not None and steady else None,
         _keeps_unit(run, base, plain, sources),
     )

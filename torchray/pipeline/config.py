@@ -4,7 +4,8 @@ import dataclasses
 import inspect
 import math
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ from torchray.sensors.sensor import Sensor
 from torchray.settings import Configured, arguments, is_ours, plain
 
 VERSION = 1
+# Entries that are no arguments: the order of the others, since YAML's writers sort them; and a number that objects
+# have in common if they are one.
+ORDER, SHARED = "_order", "_shared"
 # What a config may call that is no module. Those that read files are left out.
 _MAKERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(patterns, name) for name in patterns.__all__ if not name.startswith("read_")},
@@ -42,14 +46,33 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "Randomization": Randomization,
     "d435": nn.d435,
     "float": lambda value: float(value),
-    "tensor": lambda values: torch.tensor(values, dtype=torch.float32),
-    "Parameter": lambda values: Parameter(torch.tensor(values, dtype=torch.float32)),
+    "array": lambda values, dtype: np.array(values, dtype),
+    "tensor": lambda values, dtype="float32": torch.tensor(values, dtype=getattr(torch, str(dtype), dtype)),
+    "Parameter": lambda values, dtype="float32": Parameter(_MAKERS["tensor"](values, dtype)),
 }
 
 
 def document(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
     """With its target, Hydra's `instantiate(config, scene=scene)` calls `from_config`."""
-    return {"_target_": "torchray.from_config", "version": VERSION, **_object(kind, settings)}
+    written = _object(kind, settings)
+    _number_shared(written)
+    return {"_target_": "torchray.from_config", "version": VERSION, **written}
+
+
+def _number_shared(config: dict[str, Any]) -> None:
+    """From the identities of all that has weights to small numbers, for those that stand in several places."""
+
+    def marked(value: Any) -> Iterator[dict[str, Any]]:
+        if isinstance(value, dict) and SHARED in value:
+            yield value
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from marked(item)
+
+    entries = list(marked(config))
+    repeated = [identity for identity, count in Counter(entry[SHARED] for entry in entries).items() if count > 1]
+    for entry in entries:
+        if (identity := entry.pop(SHARED)) in repeated:
+            entry[SHARED] = repeated.index(identity)
 
 
 def from_config(config: Mapping[str, Any] | None = None, scene: Scene | None = None, **changes: Any) -> Any:
@@ -60,21 +83,36 @@ def from_config(config: Mapping[str, Any] | None = None, scene: Scene | None = N
     version = checks.whole("a config's version", entries.pop("version", VERSION), least=1)
     if version > VERSION:
         raise UnsupportedError(f"this config is in format {version}; upgrade torchray to load it")
-    return _build({"type": "Pipeline", **entries}, require_scene(scene), entries.get("num_envs"))
+    return _build({"type": "Pipeline", **entries}, require_scene(scene), entries.get("num_envs"), {})
 
 
 def _object(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
-    if "type" in settings:
-        raise UnsupportedError(f"a config keeps the name 'type' for itself, and {kind.__name__} uses it; rename that")
-    return {
-        "type": _name_of(kind),
-        **{key: _written(value, f"{kind.__name__}'s {key}") for key, value in settings.items()},
-    }
+    for name in settings.keys() & {"type", ORDER, SHARED}:
+        raise UnsupportedError(f"a config keeps the name {name!r} for itself, and {kind.__name__} uses it; rename that")
+    return {"type": _name_of(kind), **{key: _entry(value, kind, key) for key, value in settings.items()}}
 
 
-def _written(value: Any, what: str) -> Any:
-    if isinstance(value, Tensor) and what.startswith("Mount"):
-        return {"type": "Parameter" if isinstance(value, Parameter) else "tensor", "values": value.tolist()}
+def _entry(value: Any, kind: type, key: str) -> Any:
+    written = _written(value, kind, key)
+    has_weights = isinstance(value, Parameter) or (isinstance(value, Module) and list(value.parameters()))
+    return written | {SHARED: id(value)} if has_weights and not isinstance(value, Sensor | Mount) else written
+
+
+def _ordered(written: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return written if list(names) == sorted(names) else written | {ORDER: list(names)}
+
+
+def _written(value: Any, kind: type, key: str) -> Any:
+    # Our classes take lists as well, and only a mount tells them from tensors.
+    if isinstance(value, Tensor) and (kind is Mount or not is_ours(kind)):
+        dtype = {} if value.dtype == torch.float32 else {"dtype": str(value.dtype).removeprefix("torch.")}
+        return {
+            "type": "Parameter" if isinstance(value, Parameter) else "tensor",
+            "values": _written(value.tolist(), kind, key),
+            **dtype,
+        }
+    if isinstance(value, np.ndarray) and not is_ours(kind):
+        return {"type": "array", "values": _written(value.tolist(), kind, key), "dtype": value.dtype.name}
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -82,13 +120,14 @@ def _written(value: Any, what: str) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Sequence):
-        return [_written(item, what) for item in value]
-    if isinstance(value, Mapping) and "type" not in value and all(isinstance(key, str) for key in value):
-        return {key: _written(item, what) for key, item in value.items()}
+        return [_entry(item, kind, key) for item in value]
+    if isinstance(value, Mapping) and "type" not in value and all(isinstance(name, str) for name in value):
+        written = {name: _entry(item, kind, key) for name, item in value.items()}
+        return written if is_ours(kind) else _ordered(written, value)
     if isinstance(value, Scene):
         return _selection(value) | value.appearance.plain()
     if isinstance(value, nn.Branch):
-        return _object(nn.Branch, value.branches)
+        return _ordered(_object(nn.Branch, value.branches), value.branches)
     if isinstance(value, Sensor):
         return _object(type(value), value.settings | ({"keys": value.renames()} if value.renames() else {}))
     if isinstance(value, Configured):
@@ -102,7 +141,7 @@ def _written(value: Any, what: str) -> Any:
     if isinstance(value, Module):
         return _object(type(value), _settings_of(value))
     raise UnsupportedError(
-        f"{what} is a {type(value).__name__}, which a config cannot hold; use numbers, text and lists"
+        f"{kind.__name__}'s {key} is a {type(value).__name__}, which a config cannot hold; use numbers, text and lists"
     )
 
 
@@ -157,12 +196,23 @@ def _seen(scene: Scene, settings: Mapping[str, Any]) -> Scene:
     return Scene(scene.encoding, scene.selection, scene.variables, appearance).select(**selection)
 
 
-def _build(value: Any, scene: Scene, envs: int | None) -> Any:
+def _build(value: Any, scene: Scene, envs: int | None, shared: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
-        return [_build(item, scene, envs) for item in value]
+        return [_build(item, scene, envs, shared) for item in value]
     if not isinstance(value, Mapping):
         return value
-    settings = {name: _build(item, scene, envs) for name, item in value.items() if name != "type"}
+    if SHARED in value:
+        own, number = (
+            {name: item for name, item in value.items() if name != SHARED},
+            checks.whole(SHARED, value[SHARED]),
+        )
+        if number not in shared:
+            shared[number] = own, _build(own, scene, envs, shared)
+        if shared[number][0] != own:
+            raise TorchrayError(f"the config's objects with {SHARED}: {number} are one, but differ; make them equal")
+        return shared[number][1]
+    names = dict.fromkeys(name for name in (*value.get(ORDER, ()), *value) if name in value)
+    settings = {name: _build(value[name], scene, envs, shared) for name in names if name not in ("type", ORDER)}
     if "_target_" in value:
         raise TorchrayError(f"{value['_target_']} is named by a _target_, which is Hydra's; here its key is 'type'")
     if "type" not in value:

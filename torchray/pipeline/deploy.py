@@ -12,6 +12,7 @@ from torchray import checks
 from torchray.contract.protocols import Spec
 from torchray.errors import TorchrayError, UnsupportedError
 from torchray.nn.flow import Flow
+from torchray.nn.foreign import Foreign
 from torchray.nn.join import START, STRIDE
 from torchray.nn.noise import Noise
 from torchray.nn.points import MEASUREMENTS, Points
@@ -21,7 +22,7 @@ from torchray.pipeline import drivers
 from torchray.pipeline.feed import IDENTITY, Feed, Place
 from torchray.pipeline.joint import Body, followed
 from torchray.pipeline.lane import prepare
-from torchray.pipeline.on_robot import OnRobot
+from torchray.pipeline.on_robot import SNAPSHOTS, OnRobot, Snapshot
 from torchray.pipeline.plan import JOINT, Plan
 from torchray.scene import Scene
 from torchray.sensors.camera import DepthCamera
@@ -68,7 +69,16 @@ def for_robot(
     slow = any(clock is not None and clock.period != 1 for clock in (sensors[at].clock for at in numbers))
     every_step = bool(follows) or len(numbers) > 1 if fresh is None else bool(fresh)
     options = {"posed": not relative, "fresh": every_step, "slow": slow and fresh is None and not every_step}
-    return OnRobot(feeds=feeds, stages=kept, joined=joined, bodies=bodies, wanted=wanted, **options)
+    robot = OnRobot(feeds=feeds, stages=kept, joined=joined, bodies=bodies, wanted=wanted, **options)
+    for stage in robot.modules():
+        if isinstance(stage, Foreign) and stage.draws:
+            raise UnsupportedError(
+                f"{type(stage.module).__name__} draws random numbers on the robot; mark it with simulated = True"
+            )
+    real = [stage for at in (*numbers, JOINT) for stage in plan.route(at, path) if not is_simulated(stage)]
+    mounts = [mount for at in numbers for mount in sensors[at].rig.live_mounts or () if joined or pose]
+    SNAPSHOTS[robot] = Snapshot([*real, *mounts])
+    return robot
 
 
 def _chosen(plan: Plan, branch: Key | None, sensor: int | None) -> tuple[Sequence[int], tuple[str, ...]]:

@@ -18,7 +18,8 @@ from torchray.nn.placing import by_hand
 from torchray.nn.points import CropBox, Points
 from torchray.nn.sampling import SamplePoints, Voxels
 from torchray.nn.stage import Stage, is_simulated
-from torchray.nn.trials import first_tick, trying
+from torchray.nn.timing import Hold
+from torchray.nn.trials import first_tick, reads_due, trying
 from torchray.pipeline.lane import Lane, Step, prepare
 from torchray.pipeline.plan import JOINT, Leg, Plan
 from torchray.reading import POSE, SERIAL, Reading
@@ -115,6 +116,7 @@ class Joint(DeviceModule):
         first, *rest = stages
         assert isinstance(first, Join)
         self.stage, name = first.unbound().to(self.device), type(first).__name__
+        self._replayed = not is_ours(type(first))
         self._body = None if first.body is None else f"{BODY}{list(bodies).index(first.body)}"
         self._rays = tuple(tuple(own) for own in rays)
         vars(self).update({f"{key}{at}": self.own(x) for at, own in enumerate(rays) for key, x in own.items()})
@@ -123,6 +125,8 @@ class Joint(DeviceModule):
         twin.allocate(1, examples[0])
         with trying(self.device):
             example = self._joined(twin, examples, first_tick(self.device))
+            if reads_due(lambda tick: twin.join(self._given(examples), tick), self.device):
+                rest = [Hold(), *rest]
         if missing := [output for output in described.outputs[1:] if output not in example.frame]:
             raise TorchrayError(f"{name}.bind_all names the outputs {missing}, which its reading's frame lacks")
         sources = example.frame[cloud.NUMBERS].shape[1] if cloud.NUMBERS in example.frame else 0
@@ -134,13 +138,16 @@ class Joint(DeviceModule):
     def blank(self) -> Reading:
         return self.reducing.end
 
-    def _joined(self, stage: Join, readings: Sequence[Reading], tick: Tick) -> Reading:
+    def _given(self, readings: Sequence[Reading]) -> list[Reading]:
         given = []
         for at, reading in enumerate(readings):
             pixels = {**reading.pixels, **{key: getattr(self, f"{key}{at}") for key in self._rays[at]}}
             frame = reading.frame if self._body is None else {**reading.frame, BODY: reading.frame[self._body]}
             given.append(reading.replace(pixels=pixels, frame=frame))
-        result = stage.join(given, tick)
+        return given
+
+    def _joined(self, stage: Join, readings: Sequence[Reading], tick: Tick) -> Reading:
+        result = stage.join(self._given(readings), tick.replayed() if self._replayed else tick)
         if not isinstance(result, Reading):
             raise TorchrayError(f"{type(stage).__name__}.join must return a reading, such as readings[0].replace(...)")
         serials = [reading.frame[SERIAL] for reading in readings if SERIAL in reading.frame]
@@ -178,15 +185,15 @@ def _rows_at_once(readings: Sequence[Reading], tick: Tick) -> int:
 class Meeting(Joint):
     """A pipeline's joint. Like a lane, it has a clock and gives the reading for a leg."""
 
-    def __init__(self, leg: Leg, plan: Plan, lanes: Sequence[JoinedLane], flows: Sequence[Flow], envs: int) -> None:
-        fed_by = [list(plan.legs).index(Leg(lane.number, leg.path)) for lane in lanes]
+    def __init__(self, leg: Leg, plan: Plan, lanes: Sequence[JoinedLane], flows: Mapping[str, Flow], envs: int) -> None:
+        fed_by = [Leg(lane.number, leg.path).name for lane in lanes]
         rays = [lane.rays[leg.path] for lane in lanes]
-        super().__init__(plan.legs[leg], [flows[at].end for at in fed_by], rays, lanes[0].captured, envs)
+        super().__init__(plan.legs[leg], [flows[name].end for name in fed_by], rays, lanes[0].captured, envs)
         self._fed_by, self.clock = fed_by, Clock(envs).to(self.device)
 
     def read(self, step: Step) -> Reading:
         """A row takes a frame when any sensor has a new one; or, if the join follows a body, at every control step."""
-        readings = [step.readings[at] for at in self._fed_by]
+        readings = [step.readings[name] for name in self._fed_by]
         time = {name: x for name, x in step.given[0][0].items() if name == "step"}
         if self.stage.follows is None:
             time["due"] = torch.stack([reading.tick.due for reading in readings]).any(0)

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
     envs: int
     given: Sequence[tuple[Tensors, Poses]]  # each sensor's inputs and poses
-    readings: Mapping[int, Reading]  # of the legs that have run and lead on, by their numbers
+    readings: Mapping[str, Reading]  # of the legs that have run and lead on, by their names
     ledger: Ledger
 
 

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,12 +19,36 @@ from torchray.module import tensors_of
 from torchray.nn.flow import Flow
 from torchray.nn.foreign import Foreign
 from torchray.nn.stage import Stage
-from torchray.nn.timing import History, Hold
+from torchray.nn.timing import Hold
 from torchray.pipeline import onnx
 from torchray.pipeline.feed import IDENTITY, POSE_SPEC, Feed, Place, pose_of
 from torchray.pipeline.joint import Body, Joint, captured
 from torchray.pipeline.memory import Memory, columns
+from torchray.sensors.sensor import fingerprint
 from torchray.settings import Configured, is_ours
+
+
+class Snapshot:
+    """The weights of a pipeline's modules, as they were when a robot took its copies of them."""
+
+    def __init__(self, modules: Sequence[Module]) -> None:
+        self._modules = modules
+        self._taken = self._now()
+
+    def _now(self) -> list[float]:
+        weights = (x for module in self._modules for x in (*module.parameters(), *module.buffers()))
+        return [fingerprint(x.nan_to_num()) for x in weights if x.numel() and not x.is_meta]
+
+    def check(self) -> None:
+        if self._now() != self._taken:
+            raise TorchrayError(
+                "the pipeline's weights have changed since on_robot() copied them, and the file would have the old "
+                "ones; call on_robot() again, after training or loading"
+            )
+
+
+# Apart from the robots, so that a copy or a pickle of one stands on its own.
+SNAPSHOTS: WeakKeyDictionary["OnRobot", Snapshot] = WeakKeyDictionary()
 
 
 class OnRobot(Configured):
@@ -64,7 +89,7 @@ class OnRobot(Configured):
             frame = self.constant([0]).long() if joined else None
             example = feed({name: self._blank(name, spec, 1) for name, spec in feed.inputs.items()}, frame)
             example = example.replace(value=torch.ones_like(example.value), valid=torch.ones_like(example.valid))
-            self.flows.append(Flow([*[Hold()] * fresh, *own], example, 1, leads_to="join" if joined else "outputs"))
+            self.flows.append(Flow([*[Hold()] * fresh, *own], example, 1, fresh, "join" if joined else "outputs"))
         self.joint, self._last = None, list(enumerate(self.endings))
         if joined:
             ends, self._last = [flow.end for flow in self.flows], [(len(feeds), "")]
@@ -100,8 +125,10 @@ class OnRobot(Configured):
         self.outputs.append("next_memory")
 
     def _held(self) -> list[Tensor]:
-        parts = (part for part in self.modules() if isinstance(part, OnRobot | State | History | Hold))
-        return [getattr(part, name) for part in parts for name in part.held]
+        states = (part for part in self.modules() if isinstance(part, OnRobot | State))
+        stages = (part for part in self.modules() if isinstance(part, Stage) and part.stores_frames)
+        stores = [getattr(part, name) for part in stages for name in part.held if name.startswith(("past_", "last_"))]
+        return [*(getattr(part, name) for part in states for name in part.held), *stores]
 
     @torch.no_grad()
     def _refuse_other_state(self) -> None:
@@ -164,6 +191,8 @@ class OnRobot(Configured):
                 "a policy runs at every control step, and this sensor has a period; use on_robot(fresh=True), "
                 "or fresh=False to call the file once for each frame"
             )
+        if self in SNAPSHOTS:
+            SNAPSHOTS[self].check()
         onnx.save(self, checks.path(path), policy, inputs)
 
     def _named(self, tensors: Sequence[Tensor], named: Mapping[str, Tensor]) -> dict[str, Tensor]:

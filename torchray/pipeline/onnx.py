@@ -1,9 +1,10 @@
 """The stages and a policy as one ONNX file."""
 
 import copy
+import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,19 @@ Policy = Callable[..., Any]
 
 
 class _WithPolicy(Module):
-    def __init__(self, stages: Module, policy: Policy, own: int) -> None:
+    def __init__(self, stages: Any, policy: Policy, own: int, further: Sequence[str]) -> None:
         super().__init__()
-        self.stages, self.own = stages, own
+        self.stages, self.own, self.further = stages, own, further
+        self.by_name = _takes_by_name(policy, len(stages.outputs) - 1, further)
         self.policy = copy.deepcopy(policy).eval() if isinstance(policy, Module) else policy
 
     def named(self, *tensors: Tensor) -> tuple[dict[str, Tensor], tuple[Tensor, ...]]:
         """The policy's results, and those of the stages."""
         *observations, memory = self.stages(*tensors[: self.own])
-        result = self.policy(*observations, *tensors[self.own :])
+        if self.by_name:
+            result = self.policy(*observations, **dict(zip(self.further, tensors[self.own :], strict=True)))
+        else:
+            result = self.policy(*observations, *tensors[self.own :])
         if not isinstance(result, Mapping):
             parts = result if isinstance(result, tuple | list) else [result]
             result = {f"action_{at}" if at else "action": part for at, part in enumerate(parts)}
@@ -41,6 +46,20 @@ class _WithPolicy(Module):
         return (*(action.clone() for action in actions.values()), *rest)
 
 
+def _takes_by_name(policy: Policy, observations: int, further: Sequence[str]) -> bool:
+    """Inputs that are not all named as the policy's parameters go by their order, which no name may contradict."""
+    try:
+        parameters = inspect.signature(policy.forward if isinstance(policy, Module) else policy).parameters
+    except ValueError:  # a function that is built in has none
+        return False
+    names = list(parameters)[observations:]
+    if all(name in names and parameters[name].kind is not inspect.Parameter.POSITIONAL_ONLY for name in further):
+        return True
+    if any(name in names and names.index(name) != at for at, name in enumerate(further)):
+        raise TorchrayError(f"inputs has {list(further)}, and the policy takes {names}; use its names, or its order")
+    return False
+
+
 def save(stages: Any, path: Path, policy: Policy | None, inputs: Mapping[str, Any] | None) -> None:
     module, examples = stages, dict(zip(stages.inputs, stages.example_inputs(), strict=True))
     names = [*stages.inputs, *stages.outputs]
@@ -51,7 +70,7 @@ def save(stages: Any, path: Path, policy: Policy | None, inputs: Mapping[str, An
             raise TorchrayError(f"policy must be a module or a function; got {type(policy).__name__}")
         if not isinstance(inputs, Mapping | None):
             raise TorchrayError("inputs must give an example by name, such as {'proprio': torch.zeros(1, 48)}")
-        module = _WithPolicy(stages, policy, len(examples)).eval()
+        module = _WithPolicy(stages, policy, len(examples), list(inputs or ())).eval()
         further = {name: _example(name, x, stages.device) for name, x in (inputs or {}).items()}
         try:
             with torch.no_grad():

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor, no_grad, stack
-from torch.nn import Module, ModuleList
+from torch.nn import Module, ModuleDict, ModuleList
 
 from torchray import limits
 from torchray.clock import TIME_KEYS
@@ -41,10 +41,11 @@ class Output(NamedTuple):
 
 
 class Wire(NamedTuple):
-    """Where a leg's reading comes from, and where it goes."""
+    """A leg, as a step needs it."""
 
-    source: int | None  # among the lanes and the meetings
-    parent: int | None  # or else among the legs
+    name: str
+    sensor: int
+    parent: str | None  # the leg that gives it its reading, unless a lane or a meeting does
     ends: bool  # in outputs, and not in further legs
 
 
@@ -55,8 +56,8 @@ class Pipeline(Producer):
     `stages=` is for configuration systems, which give arguments by name.
     """
 
-    # ModuleLists: one for each sensor, for each join, and for each leg of the plan.
-    lanes: Any
+    lanes: Any  # a ModuleList
+    # By the names of the legs that start with a join, and of all.
     meetings: Any
     flows: Any
 
@@ -83,37 +84,36 @@ class Pipeline(Producer):
         self._plan = plan = Plan(self._stages, len(sensors))
         kind = JoinedLane if plan.joins else Lane
         self.lanes = ModuleList(kind(one, at, plan, self.num_envs) for at, one in enumerate(sensors))
-        self.meetings, self.flows = ModuleList(), ModuleList()
+        self.meetings, self.flows = ModuleDict(), ModuleDict()
         self._wiring = [self._wire(leg) for leg in plan.legs]
         self._declare(keys)
 
     def _wire(self, leg: Leg) -> Wire:
         """Adds its flow, and its meeting if it starts with a join."""
-        plan, source, parent = self._plan, None, None
-        if leg.parent() in plan.legs:
-            parent = list(plan.legs).index(leg.parent())  # type: ignore[arg-type]
-            stages, example = plan.legs[leg], self.flows[parent].end
+        plan, parent = self._plan, leg.parent()
+        wire = Wire(leg.name, leg.sensor, parent.name if parent and parent in plan.legs else None, leg in plan.ends)
+        if wire.parent is not None:
+            stages, example, holds = plan.legs[leg], self.flows[wire.parent].end, self.flows[wire.parent].holds
         else:
             if leg.sensor == JOINT:
-                self.meetings.append(Meeting(leg, plan, self.lanes, self.flows, self.num_envs))
-            source = len(self._sources()) - 1 if leg.sensor == JOINT else leg.sensor
-            stages, example = self._sources()[source].stages, self._sources()[source].blank()
-        holds = leg.sensor == JOINT or self._sensors[leg.sensor].num_envs is not None
-        self.flows.append(Flow(stages, example, self.num_envs, holds, plan.leads_to(leg)))
-        return Wire(source, parent, leg in plan.ends)
+                self.meetings[leg.name] = Meeting(leg, plan, self.lanes, self.flows, self.num_envs)
+            stages, example = self._source(wire).stages, self._source(wire).blank()
+            holds = leg.sensor == JOINT or self._sensors[leg.sensor].num_envs is not None
+        self.flows[leg.name] = Flow(stages, example, self.num_envs, holds, plan.leads_to(leg))
+        return wire
 
-    def _sources(self) -> list[Any]:
-        return [*self.lanes, *self.meetings]
+    def _source(self, wire: Wire) -> Any:
+        return self.meetings[wire.name] if wire.sensor == JOINT else self.lanes[wire.sensor]
 
     def _declare(self, keys: Mapping[str, Key] | None) -> None:
-        """An output is known by the number of its leg and its name."""
+        """An output is known by its leg's name and its own."""
         asked, reads, writes = checked_keys(keys), [], {}
         for one, lane in zip(self._sensors, self.lanes, strict=True):
             reads.append(renamed([*one.reads(), *POSE_KEYS * lane.needs_poses, *TIME_KEYS], one.renames() | asked))
-        for at, leg in enumerate(self._plan.legs):
+        for leg in self._plan.ends:
             own = asked if leg.sensor == JOINT else self._sensors[leg.sensor].renames() | asked
-            for name, key in renamed([*self.flows[at].specs] * (leg in self._plan.ends), own).items():
-                writes[at, name] = checked_key([*leg.path, key])
+            for name, key in renamed(list(self.flows[leg.name].specs), own).items():
+                writes[leg.name, name] = checked_key([*leg.path, key])
         checked_keys(keys, [*(name for _, name in writes), *(name for own in reads for name in own)])
         self.declare(reads, writes)
 
@@ -130,7 +130,7 @@ class Pipeline(Producer):
     @property
     def specs(self) -> dict[Key, Spec]:
         """The shape and dtype under each output key."""
-        return {key: self.flows[at].specs[name] for (at, name), key in self.writes.items()}
+        return {key: self.flows[leg].specs[name] for (leg, name), key in self.writes.items()}
 
     @property
     def measurements(self) -> list[Key]:
@@ -152,19 +152,20 @@ class Pipeline(Producer):
     @property
     def spec(self) -> dict[str, Any]:
         """What gives its outputs their meaning, as plain values. Noise, latency and randomisation are left out."""
-        parts, legs = {}, list(self._plan.legs)
+        parts = {}
         for leg in self._plan.ends:
             sensor = [f"sensor{leg.sensor}"] * (len(self.lanes) > 1 and leg.sensor != JOINT)
-            parts["/".join([*sensor, *leg.path]) or "output"] = self._spec(legs.index(leg))
+            parts["/".join([*sensor, *leg.path]) or "output"] = self._spec(leg)
         return specs.plain({"version": specs.VERSION, "parts": parts})
 
     def spec_of(self, key: Key) -> dict[str, Any]:
         """Of the sensor and the branch that write this key."""
-        at, name = self._writes[self.out_keys_source.index(key)]
-        return self._spec(at) | ({} if name == next(iter(self.flows[at].specs)) else {"output": name})
+        of, name = self._writes[self.out_keys_source.index(key)]
+        spec = self._spec(next(leg for leg in self._plan.ends if leg.name == of))
+        return spec | ({} if name == next(iter(self.flows[of].specs)) else {"output": name})
 
-    def _spec(self, at: int) -> dict[str, Any]:
-        (sensor, path), shape = list(self._plan.legs)[at], next(iter(self.flows[at].specs.values())).shape
+    def _spec(self, leg: Leg) -> dict[str, Any]:
+        (sensor, path), shape = leg, next(iter(self.flows[leg.name].specs.values())).shape
         parts = [
             {"sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": self._plan.spec(lane.number, path)}
             for lane in self.lanes
@@ -216,7 +217,7 @@ class Pipeline(Producer):
         if self.meetings:
             # An episode that restarts for one sensor does so for all that it is joined with.
             restarting = stack([lane.clock.pending for lane in self.lanes]).any(0)
-            for source in self._sources():
+            for source in (*self.lanes, *self.meetings.values()):
                 source.clock.note(restarting)
 
     def accept(self, state: TensorDictBase) -> list[tuple[Tensors, Poses]]:
@@ -254,16 +255,18 @@ class Pipeline(Producer):
         return state
 
     def _step(self, state: TensorDictBase, into: Mapping[Any, Tensor] | None, ledger: Ledger) -> dict[Any, Tensor]:
-        readings: dict[Any, Reading] = {}
-        given, outputs, sources = self.accept(state), {}, self._sources()
+        readings: dict[str, Reading] = {}
+        given, outputs = self.accept(state), {}
         step = Step(state.batch_size[0], given, readings, ledger)
-        for at, (flow, (source, parent, ends)) in enumerate(zip(self.flows, self._wiring, strict=True)):
-            reading = readings[parent] if source is None else sources[source].read(step)
-            if ends:
-                own = None if into is None else {name: x for (of, name), x in into.items() if of == at}
-                outputs.update({(at, name): x for name, x in flow.outputs(reading, own).items()})
+        for wire in self._wiring:
+            reading = self._source(wire).read(step) if wire.parent is None else readings[wire.parent]
+            if wire.ends:
+                own = None if into is None else {name: x for (leg, name), x in into.items() if leg == wire.name}
+                outputs.update(
+                    {(wire.name, name): x for name, x in self.flows[wire.name].outputs(reading, own).items()}
+                )
             else:
-                readings[at] = flow(reading)
+                readings[wire.name] = self.flows[wire.name](reading)
         return outputs
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from torch.nn import Module
 
@@ -20,6 +21,12 @@ JOINT = -1
 class Leg(NamedTuple):
     sensor: int
     path: tuple[str, ...] = ()  # the branches that lead to it
+
+    @property
+    def name(self) -> str:
+        """A checkpoint has its weights under this, so the order of branches is free to change."""
+        owner = "joint" if self.sensor == JOINT else str(self.sensor)
+        return "/".join([owner, *(quote(branch, safe="").replace(".", "%2E") for branch in self.path)])
 
     def parent(self) -> "Leg | None":
         return Leg(self.sensor, self.path[:-1]) if self.path else None

@@ -164,7 +164,7 @@ class Step:
         reading = read()
 
         def through_stages() -> Tensor:
-            return next(iter(pipeline.flows[0].outputs(reading).values()))  # type: ignore[no-any-return]
+            return next(iter(pipeline.flows["0"].outputs(reading).values()))  # type: ignore[no-any-return]
 
         stacked = through_stages()
         segments: dict[str, Run] = {
