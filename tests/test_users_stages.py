@@ -1,6 +1,8 @@
 """Users' stages and modules, written in the ways that come naturally, give the right result or an error."""
 
 import json
+import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -233,3 +235,108 @@ def test_a_policys_inputs_go_by_their_names(tmp_path):
     given = {"reading": [1, 1], "memory": [0], "proprio": [5, 5], "command": [1, 2]}
     (action,) = onnxruntime.InferenceSession(path).run(["action"], {k: np.float32([x]) for k, x in given.items()})
     assert action.tolist() == [[4, 3]]
+
+
+class Mirror(torch.nn.Module):
+    def __init__(self, probability, draw):
+        super().__init__()
+        self.probability, self.draw = probability, draw
+
+    def forward(self, x):
+        return x.flip(-2) if self.training and self.draw() < self.probability else x
+
+
+@pytest.mark.parametrize("probability", [0.02, 0.5, 1])
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: torch.rand(()), lambda: random.random(), lambda: np.random.rand()],  # noqa: NPY002
+    ids=["torch", "python", "numpy"],
+)
+def test_an_augmentation_for_training_leaves_no_mask_on_the_wrong_pixels(probability, draw):
+    before = random.getstate()
+    pipeline = Pipeline(camera(), Mirror(probability, draw), num_envs=ENVS)
+    assert random.getstate() == before
+    assert run(pipeline, at(1))["valid"].all()
+    with pytest.raises(TorchrayError, match=r"before .* modules that rescale or mix"):
+        Pipeline(camera(), Mirror(probability, draw), nn.Points(), num_envs=ENVS)
+
+
+class PlainCurriculum(torch.nn.Module):
+    strength = 0.0
+
+    def forward(self, x):
+        return x + self.strength * torch.randn_like(x)
+
+
+def test_noise_that_starts_at_nothing_is_held_once_it_has_grown():
+    pipeline = Pipeline(scan(period=2), noise := PlainCurriculum(), num_envs=ENVS)
+    noise.strength = 0.2
+    first, held, second = (run(pipeline, at(1))["height"] for _ in range(3))
+    assert torch.equal(held, first)
+    assert not torch.equal(second, first)
+
+
+class Curriculum(nn.Stage):
+    simulated = True
+
+    def __init__(self, level):
+        super().__init__()
+        self.register_buffer("level", torch.tensor(level))
+        self.gain = 1.0
+
+    def step(self, reading, tick):
+        return reading.replace(value=reading.value * self.gain + self.level)
+
+
+def test_a_change_to_a_stage_reaches_the_pipeline_or_is_refused():
+    pipeline = Pipeline(scan(), stage := Curriculum(0.0), num_envs=ENVS)
+    stage.level += 0.1
+    close(run(pipeline, at(1))["height"], 1.1)
+    with pytest.raises(TorchrayError, match="keep that in a buffer"):
+        stage.gain = 2.0
+
+
+def test_a_checkpoint_outlasts_a_simulated_stage_that_has_buffers():
+    noisy, clean = (Pipeline(scan(), *own, num_envs=ENVS) for own in ([Curriculum(0.5), gain(2)], [gain(1)]))
+    clean.load_state_dict(noisy.state_dict())
+    close(run(clean, at(1))["height"], 2)
+    noisy.load_state_dict(Pipeline(scan(), gain(3), num_envs=ENVS).state_dict())
+    close(run(noisy, at(1))["height"], 4.5)
+
+
+class Less(torch.nn.Module):
+    def __init__(self, mean):
+        super().__init__()
+        self.mean = mean
+
+    def forward(self, x):
+        return x - self.mean
+
+
+class Hidden(torch.nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self._gain = gain
+
+    def forward(self, x):
+        return x * self._gain
+
+
+def test_a_plain_modules_tensors_and_names_are_in_its_config_and_its_spec():
+    def less(*mean):
+        layers = torch.nn.Sequential(OrderedDict(less=Less(torch.tensor(mean)), fc=gain(2)))
+        return Pipeline(scan(), layers, num_envs=ENVS)
+
+    again = through_yaml(less(0.25, 0.5))
+    again.load_state_dict(less(0.25, 0.5).state_dict())
+    close(run(again, at(1))["height"], [[1.5, 1]] * ENVS)
+    with pytest.raises(TorchrayError, match=r"tensors\.mean"):
+        again.load_state_dict(less(0.5, 0.25).state_dict())
+    with pytest.raises(UnsupportedError, match="cannot tell how Hidden was built"):
+        Pipeline(scan(), Hidden(2.0), num_envs=ENVS).config()
+
+
+def test_a_module_that_cannot_be_copied_is_named():
+    module = Less(2 * torch.ones(2, requires_grad=True))
+    with pytest.raises(TorchrayError, match="Less is tried on copies"):
+        Pipeline(scan(), module, num_envs=ENVS)

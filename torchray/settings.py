@@ -88,7 +88,12 @@ class Configured(DeviceModule):
         return settings
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._fixed and "_given" in vars(self):
+        # `stage.level += 1` changes a tensor in place, and then assigns it to itself.
+        if (
+            name in self._fixed
+            and "_given" in vars(self)
+            and not (torch.is_tensor(value) and value is getattr(self, name, None))
+        ):
             raise TorchrayError(
                 f"{name} is a setting of this {type(self).__name__}, fixed when it was built; "
                 f"build another with {name}={value!r:.60}"

@@ -22,10 +22,10 @@ def upgrade_spec(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Mappin
         # Of a mount that was a tensor it said only that, so any mount passes.
         if part["sensor"].get("mounts") == "live":
             part["sensor"]["mounts"] = here["sensor"]["mounts"]
-        # Nor did it look inside a stage.
+        # Nor did it look inside a stage, or at its tensors.
         for stage, now in zip(part.get("stages", ()), here["stages"], strict=False):
-            if isinstance(stage, dict) and "modules" in now:
-                stage["modules"] = now["modules"]
+            if isinstance(stage, dict):
+                stage.update({name: now[name] for name in ("modules", "tensors") if name in now})
         # A history merged its frames with the first axis of anything that had three. The columns are the same.
         shape = here["shape"]
         if len(shape) > 3 and part.get("shape") == [math.prod(shape[:-2]), *shape[-2:]]:

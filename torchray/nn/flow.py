@@ -81,11 +81,21 @@ class Flow(DeviceModule):
                 f"{list(self.end.value.shape[1:])} to {list(result.value.shape[1:])}; do that in a stage of its own"
             )
         # Those with weights are numbered apart, so that a checkpoint's keys outlast a change of noise.
-        learned = sum(name.startswith("learned") for name in self.stages)
-        self.stages[f"learned{learned}" if stage.state_dict() else f"stage{len(self.stages)}"] = stage
+        kind = "stage" if not stage.state_dict() else "simulated" if is_simulated(module) else "learned"
+        self.stages[f"{kind}{sum(name.startswith(kind) for name in self.stages)}"] = stage
         self.descriptions.append(described.replace(shape=tuple(result.value.shape[1:])))
         self.end = result.replace(description=self.descriptions[-1], tick=None)
         return stage
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Simulated stages may come and go between training and evaluation."""
+        own, simulated = self.state_dict(prefix=prefix), f"{prefix}stages.simulated"
+        for key in [key for key in {*state_dict, *own} if key.startswith(simulated)]:
+            if key in own:
+                state_dict.setdefault(key, own[key])
+            else:
+                del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def forward(self, reading: Reading, into: Mapping[str, Tensor] | None = None) -> Reading:
         stages = list(self.stages.values()) if self._runs else []

@@ -1,7 +1,8 @@
 """Users' stages and plain modules, which are tried out at construction to learn what they do to a reading."""
 
-import copy
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torchray.errors import TorchrayError
 from torchray.module import by_row, tensors_of
 from torchray.nn import cloud
 from torchray.nn.stage import Stage, is_simulated, need_whole
-from torchray.nn.trials import first_tick, is_identity, read_twice, reads_due, rehearse, study, trial, varied
+from torchray.nn.study import Found, is_identity, study
+from torchray.nn.trials import Draws, copied, first_tick, read_twice, reads_due, rehearse, trial, varied
 from torchray.reading import IMAGE, Description, Reading, axes_of
 
 
@@ -35,26 +37,16 @@ class Foreign(Stage):
             raise TorchrayError(f"{type(self.module).__name__}.bind must return a description, such as the one it got")
         example = self._taken(example.replace(valid=torch.ones_like(example.valid)))
         described, bare = example.description, _Bare(self.to(example.value.device).module)
-        (self.draws, random), run = rehearse(bare, example), trial(bare, example)
-        self.unsteady = random or self._reads_due(bare, example)
+        draws, run = rehearse(bare, example), trial(bare, example)
+        self.draws = draws.always
+        self.unsteady = self._reads_due(bare, example) or draws.always or draws.training
         if given.is_cloud and declared is not None and self._keeps_cloud(run, example, declared):
             self.gives_cloud = True
             return declared
         described = described._replace(sources=0)
         declared = declared if declared is None or declared is given else declared._replace(sources=0)
 
-        def kept_values(value: Tensor) -> Tensor:
-            """What it loses says nothing of what it does to the rest."""
-            result = run(example.replace(value=value))
-            return (
-                torch.where(result.valid, result.value, value)
-                if result.valid.shape == result.value.shape == value.shape
-                else result.value
-            )
-
-        found = study(kept_values, example.value, described, random or self.is_stage)
-        if found.shuffles and self.is_stage:
-            self._check_moved(bare, example)
+        found = self._study(bare, example, described, draws)
         in_place = found.shape == example.value.shape[1:] and (found.sources is None or is_identity(found.sources))
         # A stage that keeps the shape answers for its own mask.
         self.mixes = found.sources is None and not (self.is_stage and in_place)
@@ -81,18 +73,39 @@ class Foreign(Stage):
             return given
         return described.replace(unit=described.unit if found.keeps_unit else None, miss=found.miss)
 
+    def _study(self, bare: Stage, example: Reading, described: Description, draws: Draws) -> Found:
+        def kept_values(run: Callable[[Reading], Reading], value: Tensor) -> Tensor:
+            """What it loses says nothing of what it does to the rest."""
+            result = run(example.replace(value=value))
+            in_place = result.valid.shape == result.value.shape == value.shape
+            return torch.where(result.valid, result.value, value) if in_place else result.value
+
+        def in_mode(training: bool, draws: bool) -> Found:
+            return study(partial(kept_values, trial(bare, example, training)), example.value, described, draws)
+
+        found = in_mode(False, draws.always or draws.by_tick)
+        # An augmentation moves elements only in training. A batch norm may then refuse a single environment.
+        with suppress(ValueError, TorchrayError):
+            if found.sources is not None:
+                other = in_mode(True, draws.training or draws.by_tick)
+                if other.shuffles or (other.sources is not None and not torch.equal(other.sources, found.sources)):
+                    found = found._replace(sources=None, shuffles=True)
+        if found.shuffles and self.is_stage:
+            self._check_moved(bare, example)
+        return found
+
     def _reads_due(self, bare: Stage, example: Reading) -> bool:
         if not isinstance(self.module, Stage) or self.module.stores_frames:
             return False
         if not self.draws:
             read_twice(bare, example)
-        twin = copy.deepcopy(self.module).eval()
+        twin = copied(self.module)
         twin.allocate(1, example)
         return reads_due(lambda tick: twin.step(_copy_of(example), tick), self.device)
 
     def _check_moved(self, bare: Stage, example: Reading) -> None:
         """No fixed table can make the rest of a reading follow a value that moves at random."""
-        twin, given = copy.deepcopy(bare).eval(), _copy_of(example)
+        twin, given = copied(bare, training=True), _copy_of(example)
         twin.allocate(1, example)
         result = twin.step(given, first_tick(self.device))
         if result.valid is given.valid or (len(given.description.outputs) > 1 and result.pixels is given.pixels):

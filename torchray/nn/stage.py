@@ -43,6 +43,8 @@ class Stage(Configured):
     # Its mask comes out of an op, so a compiled flow need not store it again.
     stores_mask: ClassVar[bool] = False
 
+    _copied = False
+
     def __init__(self) -> None:
         super().__init__()
         self._alone: Clock | None = None
@@ -68,8 +70,20 @@ class Stage(Configured):
         twin = copy.copy(self)
         parts = {name: part for name, part in self._modules.items() if name != "_alone"}
         own = {name: State(part.shape, part.dtype) for name, part in parts.items() if isinstance(part, State)}
-        vars(twin).update(_modules=parts | own, _alone=None)
+        vars(twin).update(_modules=parts | own, _alone=None, _copied=False)
+        self._copied = True
         return twin
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = vars(self).get(name)
+        is_number = isinstance(before, int | float | str) and not (type(value) is type(before) and value == before)
+        is_change = is_number or (isinstance(before, Tensor) and value is not before)
+        if is_change and self._copied and name not in ("training", *self._fixed) and not name.startswith("_"):
+            raise TorchrayError(
+                f"a pipeline has its own copy of this {type(self).__name__}, which would not see the new {name}; "
+                f"keep that in a buffer, with register_buffer, and change it in place, as stage.{name}.fill_(...)"
+            )
+        super().__setattr__(name, value)
 
     def spec(self) -> dict[str, Any]:
         """What a checkpoint records of it."""
@@ -128,12 +142,13 @@ def is_passive(stage: torch.nn.Module) -> bool:
     return isinstance(stage, Stage) and stage.passive
 
 
-def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, Sequence) and not isinstance(value, str):
-            return all(map(is_plain, value))
-        return isinstance(value, int | float | str)
+def is_plain(value: Any) -> bool:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return all(map(is_plain, value))
+    return isinstance(value, int | float | str)
 
+
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
     public = (name for name in vars(module) if name not in ("training", "held") and name[0] != "_")
     return {name: plain(vars(module)[name]) for name in public if is_plain(vars(module)[name])}
 

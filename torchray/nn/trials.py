@@ -1,11 +1,12 @@
 """Trials of a stage at construction, on copies of it. Run them under `trying`."""
 
 import copy
-import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,18 +16,32 @@ from torchray.ledger import Ledger
 from torchray.nn.stage import Stage
 from torchray.reading import Description, Reading
 
-# A module that draws random numbers is taken to move elements in one way if it does so under this many seeds.
-SEEDS = 16
-# Results that stay this near to their inputs, as a fraction, are a bias or noise and still metres.
-NEAR = 0.15
-
 
 @contextmanager
 def trying(device: torch.device) -> Iterator[None]:
     """Leaves the user's random numbers as they were."""
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        _seed(0, device)
-        yield
+    pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            seed_all(0, device)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)  # noqa: NPY002
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    """Not `torch.manual_seed`, which also seeds the devices whose generators were not forked."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def _next_draws(device: torch.device) -> tuple[float, ...]:
+    torchs = (float(torch.rand((), device=place)) for place in ("cpu", device))
+    return random.random(), np.random.random(), *torchs  # noqa: NPY002
 
 
 def first_tick(device: torch.device) -> Tick:
@@ -50,9 +65,16 @@ def _stepped(stage: Stage, reading: Reading, tick: Tick) -> Reading:
         ) from error
 
 
-def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
+def copied(stage: Stage, training: bool = False) -> Stage:
+    try:
+        return copy.deepcopy(stage).train(training)
+    except (RuntimeError, TypeError) as error:
+        raise TorchrayError(f"the stage {_name(stage)} is tried on copies, and cannot be copied: {error}") from error
+
+
+def trial(stage: Stage, example: Reading, training: bool = False) -> Callable[[Reading], Reading]:
     """The stage as a function of one environment, at an episode's start."""
-    twin = copy.deepcopy(stage).eval()
+    twin = copied(stage, training)
 
     def run(reading: Reading) -> Reading:
         twin.allocate(1, example)
@@ -61,11 +83,16 @@ def trial(stage: Stage, example: Reading) -> Callable[[Reading], Reading]:
     return run
 
 
-def rehearse(stage: Stage, example: Reading) -> tuple[bool, bool]:
-    """Refuses a stage that confuses environments or episodes.
+class Draws(NamedTuple):
+    """Whether a stage takes random numbers, even if they have no effect yet."""
 
-    Returns whether it draws numbers that are not its tick's: in `eval()` mode, and in any.
-    """
+    always: bool  # from a generator, in `eval()` mode
+    training: bool  # from a generator, in `train()` mode
+    by_tick: bool
+
+
+def rehearse(stage: Stage, example: Reading) -> Draws:
+    """Refuses a stage that confuses environments or episodes."""
     device, shape = example.value.device, trial(stage, example)(example).value.shape[1:]
     # Of a size that no other axis has, so that a slip in broadcasting cannot fit.
     envs = next(size for size in range(5, 99) if size not in (*example.value.shape, *shape))
@@ -73,10 +100,13 @@ def rehearse(stage: Stage, example: Reading) -> tuple[bool, bool]:
     batch = example.replace(valid=example.valid.expand(envs, *example.valid.shape[1:]), pixels=pixels, frame=frame)
     base = varied(example.value, example.description).expand(envs, *example.value.shape[1:])
 
-    def second_episode(first: float, seed: int = 0, training: bool = False) -> Tensor:
-        twin, clock = copy.deepcopy(stage).train(training), Clock(envs).to(device)
+    def second_episode(first: float, training: bool = False) -> tuple[Tensor, bool, bool]:
+        """Its first frame, and whether a generator and the tick were drawn from."""
+        twin, clock = copied(stage, training), Clock(envs).to(device)
         twin.allocate(envs, example)
-        _seed(seed, device)
+        seed_all(0, device)
+        untouched = _next_draws(device)
+        seed_all(0, device)
         for scale, restarts in ((first, True), (first, False), (1, True)):
             clock.reset(None if restarts else [])
             tick = clock(envs, {}, ledger := Ledger())._replace(poses=None)
@@ -89,26 +119,25 @@ def rehearse(stage: Stage, example: Reading) -> tuple[bool, bool]:
                     f"{envs} or at a later step; keep the environments first and the shape fixed, "
                     "and check what broadcasts"
                 )
-        return value.double().nan_to_num()
+        return value.double().nan_to_num(), _next_draws(device) != untouched, tick.dice.used > 0
 
-    usual = second_episode(0.5)
-    if not torch.allclose(usual, second_episode(0.5)):
-        return True, True
-    if not torch.allclose(usual, second_episode(0.9)):
+    (usual, always, by_tick), (_, training, by_tick_in_training) = second_episode(0.5), second_episode(0.5, True)
+    # It may have a generator of its own.
+    repeats = torch.allclose(usual, second_episode(0.5)[0])
+    if repeats and not torch.allclose(usual, second_episode(0.9)[0]):
         raise TorchrayError(
             f"the stage {_name(stage)} shows one episode's frames in the next; "
             "make it an nn.Stage that keeps its state in an nn.State, with tick.recall and tick.keep"
         )
-    always = not torch.allclose(usual, second_episode(0.5, 1))
-    return always, always or not torch.allclose(second_episode(0.5, 0, True), second_episode(0.5, 1, True))
+    return Draws(always or not repeats, training, by_tick or by_tick_in_training)
 
 
 def read_twice(stage: Stage, example: Reading) -> None:
     """Refuses a stage that counts a frame each time that it is computed."""
-    twin, clock, results = copy.deepcopy(stage).eval(), Clock(1).to(example.value.device), []
+    twin, clock, results = copied(stage), Clock(1).to(example.value.device), []
     twin.allocate(1, example)
     for step, scale in ((0, 0.5), (1, 1), (1, 1)):
-        _seed(step, clock.device)
+        seed_all(step, clock.device)
         tick = clock(1, {"step": clock.counter.new_full([1], step)}, ledger := Ledger())._replace(poses=None)
         value = (scale * varied(example.value, example.description)).to(example.value.dtype)
         results.append(_stepped(twin, example.replace(value=value), tick).value.double().nan_to_num())
@@ -135,76 +164,3 @@ def varied(like: Tensor, described: Description) -> Tensor:
     reach = described.reach if described.unit == "m" and described.reach else 1.0
     index = torch.arange(1, like.numel() + 1, dtype=torch.float64, device=like.device).reshape(like.shape)
     return (0.02 + 0.96 * (index * (5**0.5 - 1) / 2 % 1)) * reach
-
-
-class Found(NamedTuple):
-    shape: tuple[int, ...]
-    sources: Tensor | None  # the one element that each result depends on, if there is just one
-    shuffles: bool  # there is just one, but it is another at each draw
-    miss: float | None
-    keeps_unit: bool
-
-
-def is_identity(sources: Tensor) -> bool:
-    return torch.equal(sources.flatten(), torch.arange(sources.numel(), device=sources.device))
-
-
-def _seed(seed: int, device: torch.device) -> None:
-    """Not `torch.manual_seed`, which also seeds the devices whose generators were not forked."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-def study(function: Callable[[Tensor], Tensor], like: Tensor, described: Description, random: bool) -> Found:
-    """What it does to the elements of its input. Unless it may be `random`, one seed will do."""
-
-    def run(value: Tensor, seed: int = 0) -> Tensor:
-        _seed(seed, like.device)
-        return function(value.to(like.dtype))[0]
-
-    count, base = like.numel(), varied(like, described)
-    index = torch.arange(count, device=like.device).reshape(like.shape)
-    spoilt = math.nan if like.is_floating_point() else 12345
-
-    def touched(elements: Tensor, plain: Tensor, seed: int = 0) -> Tensor:
-        changed = run(base.masked_fill(elements, spoilt), seed)
-        return (changed != plain) & ~(changed.isnan() & plain.isnan()) if repeats else changed.isnan()
-
-    def sources_under(seed: int) -> Tensor | None:
-        """Each bit of an element's number splits the input in two, and a result with one source follows one half."""
-        plain = run(base, seed)
-        sources = torch.zeros_like(plain, dtype=torch.int64)
-        for bit in range(max(count - 1, 1).bit_length()):
-            upper = (index >> bit & 1).bool()
-            high, low = touched(upper, plain, seed), touched(~upper, plain, seed)
-            if (high & low).any() or (plain.shape != like.shape[1:] and not (high | low).all()):
-                return None
-            # One that shows no change, as a comparison may not, is taken to stay in place.
-            sources |= (high | ~low & upper[0] if plain.shape == like.shape[1:] else high).long() << bit
-        return sources
-
-    plain, half = run(base), base > base.median()
-    repeats = torch.equal(plain.nan_to_num(), run(base).nan_to_num())
-    sources, shuffles = sources_under(0), False
-    for seed in range(1, SEEDS if random else 0):
-        if sources is not None and (touched(half, run(base, seed), seed) & ~half.flatten()[sources]).any():
-            sources, shuffles = None, sources_under(seed) is not None
-    misses = None if described.miss is None else run(torch.full_like(base, described.miss)).double().flatten()
-    steady = misses is not None and torch.allclose(misses, misses[:1], equal_nan=True)
-    return Found(
-        tuple(plain.shape),
-        sources,
-        shuffles,
-        float(misses[0]) if misses is not None and steady else None,
-        _keeps_unit(run, base, plain, sources),
-    )
-
-
-def _keeps_unit(run: Callable[[Tensor], Tensor], base: Tensor, plain: Tensor, sources: Tensor | None) -> bool:
-    """Whether it leaves some values as they are, as a clamp does, or all of them near to that."""
-    if sources is not None and plain.numel() > 1 and (plain == base.flatten()[sources].to(plain.dtype)).sum() > 1:
-        return True
-    levels = base.max() * torch.tensor([0.2, 0.5, 0.9], device=base.device)
-    results = torch.stack([run(level.expand_as(base)).double().median() for level in levels])
-    return bool(((results - levels).abs() <= NEAR * levels).all() or (results.float() == levels.float()).any())

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import pkgutil
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 
 from torchray import checks, nn, patterns
 from torchray.errors import TorchrayError, UnsupportedError
-from torchray.nn.stage import plain_attributes
+from torchray.nn.stage import is_plain
 from torchray.scene.scene import Scene, require_scene
 from torchray.scene.selection import by_mesh
 from torchray.sensors.lens import Pinhole
@@ -46,6 +46,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "Randomization": Randomization,
     "d435": nn.d435,
     "float": lambda value: float(value),
+    "OrderedDict": lambda **layers: OrderedDict(layers),
     "array": lambda values, dtype: np.array(values, dtype),
     "tensor": lambda values, dtype="float32": torch.tensor(values, dtype=getattr(torch, str(dtype), dtype)),
     "Parameter": lambda values, dtype="float32": Parameter(_MAKERS["tensor"](values, dtype)),
@@ -137,7 +138,11 @@ def _written(value: Any, kind: type, key: str) -> Any:
     if isinstance(value, patterns.Beams):
         return {"type": value.recipe[0], **value.recipe[1]} if value.recipe else _object(patterns.Beams, value.settings)
     if type(value) is torch.nn.Sequential:
-        return _object(torch.nn.Sequential, {"args": list(value)})
+        named = {name: part for name, part in value.named_modules(remove_duplicate=False) if name and "." not in name}
+        if all(name.isdigit() for name in named):
+            return _object(torch.nn.Sequential, {"args": list(value)})
+        layers = _ordered(_object(OrderedDict, named), named) | {"type": "OrderedDict"}
+        return {"type": _name_of(torch.nn.Sequential), "args": [layers]}
     if isinstance(value, Module):
         return _object(type(value), _settings_of(value))
     raise UnsupportedError(
@@ -158,9 +163,11 @@ def _settings_of(module: Module) -> dict[str, Any]:
             settings[part.name] = value is not None if is_flag else value
 
     def summary(of: Module) -> Any:
-        return repr(of), plain_attributes(of), {name: x.shape for name, x in of.state_dict().items()}
+        own = {name: x.tolist() if isinstance(x, Tensor | np.ndarray) else x for name, x in vars(of).items()}
+        own = {name: repr(x) for name, x in own.items() if is_plain(x) and name != "training"}
+        return repr(of), own, {name: x.shape for name, x in of.state_dict().items()}
 
-    if not any(value is inspect.Parameter.empty or isinstance(value, Tensor) for value in settings.values()):
+    if not any(value is inspect.Parameter.empty for value in settings.values()):
         with torch.random.fork_rng([]):
             try:
                 if summary(kind(**settings)) == summary(module):

@@ -22,8 +22,9 @@ from torchray.pipeline import drivers
 from torchray.pipeline.feed import IDENTITY, Feed, Place
 from torchray.pipeline.joint import Body, followed
 from torchray.pipeline.lane import prepare
-from torchray.pipeline.on_robot import SNAPSHOTS, OnRobot, Snapshot
+from torchray.pipeline.on_robot import OnRobot
 from torchray.pipeline.plan import JOINT, Plan
+from torchray.pipeline.snapshot import SNAPSHOTS, Snapshot
 from torchray.scene import Scene
 from torchray.sensors.camera import DepthCamera
 from torchray.sensors.keyed import Key, as_tuple, checked_key

@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -24,31 +23,8 @@ from torchray.pipeline import onnx
 from torchray.pipeline.feed import IDENTITY, POSE_SPEC, Feed, Place, pose_of
 from torchray.pipeline.joint import Body, Joint, captured
 from torchray.pipeline.memory import Memory, columns
-from torchray.sensors.sensor import fingerprint
+from torchray.pipeline.snapshot import SNAPSHOTS
 from torchray.settings import Configured, is_ours
-
-
-class Snapshot:
-    """The weights of a pipeline's modules, as they were when a robot took its copies of them."""
-
-    def __init__(self, modules: Sequence[Module]) -> None:
-        self._modules = modules
-        self._taken = self._now()
-
-    def _now(self) -> list[float]:
-        weights = (x for module in self._modules for x in (*module.parameters(), *module.buffers()))
-        return [fingerprint(x.nan_to_num()) for x in weights if x.numel() and not x.is_meta]
-
-    def check(self) -> None:
-        if self._now() != self._taken:
-            raise TorchrayError(
-                "the pipeline's weights have changed since on_robot() copied them, and the file would have the old "
-                "ones; call on_robot() again, after training or loading"
-            )
-
-
-# Apart from the robots, so that a copy or a pickle of one stands on its own.
-SNAPSHOTS: WeakKeyDictionary["OnRobot", Snapshot] = WeakKeyDictionary()
 
 
 class OnRobot(Configured):

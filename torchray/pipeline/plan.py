@@ -1,9 +1,13 @@
 """A pipeline's stages, cut at each `Branch` and each join into legs that run straight."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import torch
+from numpy import ndarray
+from torch import Tensor
 from torch.nn import Module
 
 from torchray.clock import Clock, State
@@ -13,6 +17,8 @@ from torchray.nn.flow import LeadsTo
 from torchray.nn.join import Join
 from torchray.nn.stage import Stage, is_simulated, plain_attributes
 from torchray.sensors.keyed import KeyedModule
+from torchray.sensors.sensor import fingerprint
+from torchray.settings import is_ours
 
 # In place of a sensor's number, for what is made of all.
 JOINT = -1
@@ -104,5 +110,15 @@ class Plan:
 
 def _spec_of(stage: Module) -> dict[str, Any]:
     own = stage.spec() if isinstance(stage, Stage) else plain_attributes(stage)
+    own |= {"tensors": tensors} if (tensors := _tensor_settings(stage)) else {}
     inner = [_spec_of(part) for part in stage.children() if not isinstance(part, State | Clock)]
     return {"type": type(stage).__name__, **own, **({"modules": inner} if inner and "type" not in own else {})}
+
+
+def _tensor_settings(stage: Module) -> dict[str, Any]:
+    """A user's module's arguments that are arrays, and that its `state_dict` does not have."""
+    names = () if is_ours(type(stage)) else inspect.signature(type(stage).__init__).parameters
+    arrays = {
+        name: torch.tensor(x.tolist()) for name in names if isinstance(x := vars(stage).get(name), Tensor | ndarray)
+    }
+    return {name: {"shape": x.shape, "fingerprint": fingerprint(x)} for name, x in arrays.items() if x.numel()}
