@@ -169,19 +169,24 @@ class Clock(DeviceModule):
             ledger.put(self.counter, counter)
         else:
             stepped = torch.ones_like(reset)
-        wait, taken = self.wait - self.per_step * stepped, self.taken & ~stepped
-        advance, again = wait <= 0, taken
-        if "due" in inputs:
-            allowed = self._per_row("due", inputs["due"])
-            advance, again = advance & allowed, again & allowed
-        advance = advance | reset
-        frame, step = (self.frame + advance) * ~reset, (self.step + stepped) * ~reset
-        due = advance | again
+        # The usual case needs none of the arithmetic below.
+        always = self.per_period == 1 and "step" not in inputs and "due" not in inputs
+        advance = due = taken = stepped
+        if not always:
+            wait, again = self.wait - self.per_step * stepped, self.taken & ~stepped
+            allowed = self._per_row("due", inputs["due"]) if "due" in inputs else True
+            advance = (wait <= 0) & allowed | reset
+            due, taken = advance | again & allowed, again | advance
+        goes_on = ~reset
+        frame, step = (self.frame + advance) * goes_on, (self.step + stepped) * goes_on
         tick = Tick(reset, advance, due, frame, stepped, step, Dice(ledger, self.key, due), ledger)
         phase = tick.whole(0, self.per_period - 1) if self.random_phase else self.phase
-        # The part of a step that a frame came late by is made up. Whole steps that "due" held it back are not.
-        wait = torch.where(advance, self.per_period - torch.where(reset, phase, -wait % self.per_step), wait)
-        for held, value in ((self.wait, wait), (self.taken, taken | advance), (self.frame, frame), (self.step, step)):
+        if always:
+            wait = torch.ones_like(self.wait)
+        else:
+            # The part of a step that a frame came late by is made up. Whole steps that "due" held it back are not.
+            wait = torch.where(advance, self.per_period - torch.where(reset, phase, -wait % self.per_step), wait)
+        for held, value in ((self.wait, wait), (self.taken, taken), (self.frame, frame), (self.step, step)):
             ledger.put(held, value)
         ledger.put(self.pending, torch.zeros_like(reset))
         return tick

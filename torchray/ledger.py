@@ -6,6 +6,7 @@ These are ops so that the compiler keeps their order and makes no output of a te
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -55,8 +56,18 @@ def _take_rows(store: Tensor, slots: Tensor) -> Tensor:
     return taken
 
 
+_few_scattered = lru_cache(maxsize=64)(hashing.scattered)
+
+
+def _scattered(key: Tensor, first: int, count: int) -> Tensor:
+    """Each step asks for the same ones, and a few cost less to copy than to work out."""
+    if key.is_cpu and count <= 2**14:
+        return _few_scattered(first, count, key.device).clone()
+    return hashing.scattered(first, count, key.device)
+
+
 def _gaussian(key: Tensor, first: int, count: int) -> Tensor:
-    elements, rows = hashing.scattered(first, count, key.device), max(BLOCK // max(count, 1), 1)
+    elements, rows = _scattered(key, first, count), max(BLOCK // max(count, 1), 1)
     if not key.is_cpu or len(key) < 2 * rows:
         return hashing.normal(hashing.bits(key, elements))
     drawn = empty((len(key), count), torch.float32, key.device)
@@ -93,7 +104,7 @@ draw_keys = _define(
 # Inlined, it would be computed again for each environment.
 scattered = _define(
     "_scattered(Tensor key, int first, SymInt count) -> Tensor",
-    lambda key, first, count: hashing.scattered(first, count, key.device),
+    _scattered,
     lambda key, first, count: key.new_empty(count),
 )
 
