@@ -340,3 +340,33 @@ def test_a_module_that_cannot_be_copied_is_named():
     module = Less(2 * torch.ones(2, requires_grad=True))
     with pytest.raises(TorchrayError, match="Less is tried on copies"):
         Pipeline(scan(), module, num_envs=ENVS)
+
+
+class RandomCrop(nn.Stage):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def step(self, reading, tick):
+        lower = tick.chance(0.5, 1, 1, 1)
+        cropped = reading.map(lambda x: torch.where(lower, x[..., 2:, :], x[..., :-2, :]))
+        return cropped.replace(value=self.gain * cropped.value)
+
+
+class SometimesFlip(nn.Stage):
+    gain = 1
+
+    def step(self, reading, tick):
+        return reading.map(lambda x: x.flip(-2)) if random.random() < 0.3 else reading
+
+
+@pytest.mark.parametrize("stage", [RandomCrop(1), RandomCrop(3), SometimesFlip()])
+def test_points_follow_a_stage_that_moves_the_reading_at_random(stage):
+    torch.manual_seed(0)
+    random.seed(1)
+    sensor = DepthCamera(SCENE, Mount(1), camera().lens, max_distance=9, outputs=["depth", "point"])
+    out = run(Pipeline(sensor, stage, num_envs=8), posed([(0, 0, 1)] * 8))
+    valid = out["valid"][:, 0]
+    assert 0 < valid.sum() < valid.numel()
+    close(stage.gain * out["point"][:, 0][valid], out["depth"][:, 0][valid], 1e-4)
+    close(out["point"][:, 2][valid], -1, 1e-4)

@@ -14,8 +14,8 @@ from torchray.errors import TorchrayError
 from torchray.module import by_row, tensors_of
 from torchray.nn import cloud
 from torchray.nn.stage import Stage, is_simulated, need_whole
-from torchray.nn.study import Found, is_identity, study
-from torchray.nn.trials import Draws, copied, first_tick, read_twice, reads_due, rehearse, trial, varied
+from torchray.nn.study import SEEDS, Found, is_identity, study
+from torchray.nn.trials import Draws, copied, first_tick, read_twice, reads_due, rehearse, seed_all, trial, varied
 from torchray.reading import IMAGE, Description, Reading, axes_of
 
 
@@ -47,12 +47,13 @@ class Foreign(Stage):
         declared = declared if declared is None or declared is given else declared._replace(sources=0)
 
         found = self._study(bare, example, described, draws)
-        in_place = found.shape == example.value.shape[1:] and (found.sources is None or is_identity(found.sources))
-        # A stage that keeps the shape answers for its own mask.
-        self.mixes = found.sources is None and not (self.is_stage and in_place)
-        if not in_place and found.sources is not None:
+        stays = not found.shuffles if found.sources is None else is_identity(found.sources)
+        in_place = stays and found.shape == example.value.shape[1:]
+        # A stage that keeps the shape answers for its own mask, and one that shuffles has been seen to move it.
+        self.mixes = found.sources is None and not (self.is_stage and (in_place or found.shuffles))
+        if not in_place and not self.mixes:
             need_whole(self.module, described)
-            self.sources = self.own(found.sources)
+            self.sources = None if found.sources is None else self.own(found.sources)
         described = described if in_place else described.replace(optics=None)
         if declared is not None and declared is not given:
             declared = declared if in_place else declared.replace(optics=None)
@@ -105,14 +106,17 @@ class Foreign(Stage):
 
     def _check_moved(self, bare: Stage, example: Reading) -> None:
         """No fixed table can make the rest of a reading follow a value that moves at random."""
-        twin, given = copied(bare, training=True), _copy_of(example)
-        twin.allocate(1, example)
-        result = twin.step(given, first_tick(self.device))
-        if result.valid is given.valid or (len(given.description.outputs) > 1 and result.pixels is given.pixels):
-            raise TorchrayError(
-                f"{type(self.module).__name__} moves the value's elements at random, and not the mask and the other "
-                "outputs; move all together, with reading.map"
-            )
+        twin, others = copied(bare, training=True), len(example.description.outputs) > 1
+        for seed in range(SEEDS):
+            seed_all(seed, self.device)
+            twin.allocate(1, example)
+            result = twin.step(given := _copy_of(example), first_tick(self.device))
+            if result.valid is not given.valid and not (others and result.pixels is given.pixels):
+                return
+        raise TorchrayError(
+            f"{type(self.module).__name__} moves the value's elements at random, and not the mask and the other "
+            "outputs; move all together, with reading.map"
+        )
 
     def _keeps_cloud(self, run: Callable[[Reading], Reading], example: Reading, declared: Description) -> bool:
         """Refuses a stage that moves a cloud's points and leaves their outputs behind."""
@@ -146,6 +150,8 @@ class Foreign(Stage):
     def step(self, reading: Reading, tick: Tick) -> Reading:
         reading = self._taken(reading)
         given = _copy_of(reading) if self.is_stage else reading.replace(value=reading.value.clone())
+        # The metres that the other outputs are made from then move with those.
+        given = reading.rescaled(given.value).replace(valid=given.valid) if self.rescales else given
         result = _call(self.module, given, tick)
         if self.gives_cloud:
             return cloud.keep(result, result.valid)
@@ -154,15 +160,12 @@ class Foreign(Stage):
             valid = valid if has_mask else self._moved(_spread(reading))
             if result.pixels is given.pixels:
                 result = result.replace(
-                    pixels={name: reading.each_axis(self._moved, x) for name, x in reading.pixels.items()}
+                    pixels={name: reading.each_axis(self._moved, x) for name, x in given.pixels.items()}
                 )
         elif self.mixes and not has_mask:
             valid = _any_return(reading, value)
         if self.mixes:
             return reading.settle().replace(value=value, valid=valid)
-        if self.rescales and result.pixels:
-            metres = reading.value if self.sources is None else self._moved(reading.value)
-            result = result.replace(pixels={"metres": metres, **result.pixels})
         return result.replace(valid=valid)
 
     def _moved(self, x: Tensor) -> Tensor:
