@@ -25,6 +25,7 @@ from torchray.rows import Rows
 from torchray.scene import Scene
 from torchray.scene.selection import Names, matching
 from torchray.sensors.raycast import checked_range
+from torchray.sensors.rig import Rig
 from torchray.world.world import Held, Tensors, World, world_of
 from torchray_kernels import layout
 from torchray_kernels.query import Rays
@@ -61,7 +62,7 @@ def _backend(mj_model: Any, model: Any, data: Any, variable_geoms: Names | None,
     return backend
 
 
-def _has_rows(rig: Any) -> bool:
+def _has_rows(rig: Rig) -> bool:
     return any(mount.pos.dim() == 2 for mount in rig.live_mounts or ())
 
 
@@ -121,7 +122,7 @@ class TorchraySensor(Sensor):
         return self._pipeline
 
     def _mount_on_origins(self, pipeline: Pipeline) -> None:
-        rigs = [lane.sensor.rig for lane in pipeline.lanes]
+        rigs: list[Rig] = [lane.sensor.rig for lane in pipeline.lanes]
         if self._terrain.env_origins.any() and any(("body", 0) in rig.frames and not _has_rows(rig) for rig in rigs):
             raise TorchrayError(
                 "mjlab's environments lie apart on one terrain, so a Mount on the world would see one of them. Use "

@@ -55,8 +55,10 @@ class Rig(DeviceModule):
         if tables.note and any(self.static):
             warnings.warn(f"the sensor is on a static body, and ignores poses. {tables.note}", stacklevel=6)
         self._carriers, self._attached = zip(*(mount.frames(world.scene) for mount in mounts), strict=True)
+        # What each mount's pose is given in.
+        self.frames = tuple(own if own[0] else body for body, own in zip(self._carriers, self._attached, strict=True))
         world.bodies_read |= frozenset(self.ids)
-        world.frames_read |= {*self._carriers, *self._attached, *(("body", body) for body in self.ids)}
+        world.frames_read |= {*self.frames, *(("body", body) for body in self.ids)}
         self.bodies, self.is_static = self.own(torch.from_numpy(bodies)), self.own(torch.tensor(self.static)[:, None])
         self.rest = self.constant(np.c_[tables.body_pos, tables.body_quat][None, bodies])
         self.attachments = self.constant([[(*place.pos, *place.quat) for place in places]])
