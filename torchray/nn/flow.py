@@ -75,7 +75,9 @@ class Flow(DeviceModule):
         run = trial(stage.to(self.device), self.end)
         stage.allocate(envs, self.end)
         result = run(self.end)
-        if is_simulated(module) and result.value.shape not in (self.end.value.shape, self.end.settle().value.shape):
+        reshapes = is_simulated(module) and result.value.shape != self.end.value.shape
+        # A plain module is given the first output, which may have another shape than the measurement.
+        if reshapes and result.value.shape != self.end.settle().value.shape:
             raise TorchrayError(
                 f"{type(module).__name__} is simulated, so the robot leaves it out, but it changes the shape "
                 f"{list(self.end.value.shape[1:])} to {list(result.value.shape[1:])}; do that in a stage of its own"

@@ -55,7 +55,7 @@ def for_robot(
     relative = relative and all(is_ours(type(stage)) for own in kept for stage in own)
     for at, own in zip(numbers, kept, strict=True):
         sensor, described = sensors[at], {name: values[at] for name, values in given.items() if at in values}
-        driver = _driver(sensor, own if joined else None, **described) if described else None
+        driver = _driver(sensor, own if joined else None, **described)
         if not joined:
             _check_first(sensor)
             _check_holes(sensor, plan.route(at, path), checks.fill(holes))

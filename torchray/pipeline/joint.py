@@ -125,7 +125,7 @@ class Joint(DeviceModule):
         twin.allocate(1, examples[0])
         with trying(self.device):
             example = self._joined(twin, examples, first_tick(self.device))
-            if reads_due(lambda tick: twin.join(self._given(examples), tick), self.device):
+            if self._replayed and reads_due(lambda tick: twin.join(self._given(examples), tick), self.device):
                 rest = [Hold(), *rest]
         if missing := [output for output in described.outputs[1:] if output not in example.frame]:
             raise TorchrayError(f"{name}.bind_all names the outputs {missing}, which its reading's frame lacks")

@@ -23,7 +23,7 @@ from torchray.pipeline.plan import JOINT, Leg, Plan
 from torchray.pipeline.producer import Lease, Producer
 from torchray.reading import Reading
 from torchray.rows import Rows
-from torchray.sensors.keyed import MASKS, Key, Tensors, as_tuple, checked_key, checked_keys, renamed
+from torchray.sensors.keyed import MASKS, Key, Tensors, as_tuple, check_known, checked_key, checked_keys, renamed
 from torchray.sensors.sensor import Sensor
 from torchray.world.world import POSE_KEYS
 from torchray_kernels.query import Poses
@@ -114,7 +114,7 @@ class Pipeline(Producer):
             own = asked if leg.sensor == JOINT else self._sensors[leg.sensor].renames() | asked
             for name, key in renamed(list(self.flows[leg.name].specs), own).items():
                 writes[leg.name, name] = checked_key([*leg.path, key])
-        checked_keys(keys, [*(name for _, name in writes), *(name for own in reads for name in own)])
+        check_known(asked, [*(name for _, name in writes), *(name for own in reads for name in own)])
         self.declare(reads, writes)
 
     @property
@@ -165,13 +165,14 @@ class Pipeline(Producer):
         return spec | ({} if name == next(iter(self.flows[of].specs)) else {"output": name})
 
     def _spec(self, leg: Leg) -> dict[str, Any]:
-        (sensor, path), shape = leg, next(iter(self.flows[leg.name].specs.values())).shape
-        parts = [
-            {"sensor": lane.sensor.spec() | {"period": lane.clock.period}, "stages": self._plan.spec(lane.number, path)}
-            for lane in self.lanes
-        ]
-        joint = {"sensors": parts, "stages": self._plan.spec(JOINT, path)}
-        return {"shape": shape, **(joint if sensor == JOINT else parts[sensor])}
+        def part(lane: Lane) -> dict[str, Any]:
+            sensor = lane.sensor.spec() | {"period": lane.clock.period}
+            return {"sensor": sensor, "stages": self._plan.spec(lane.number, leg.path)}
+
+        shape = next(iter(self.flows[leg.name].specs.values())).shape
+        if leg.sensor != JOINT:
+            return {"shape": shape, **part(self.lanes[leg.sensor])}
+        return {"shape": shape, "sensors": list(map(part, self.lanes)), "stages": self._plan.spec(JOINT, leg.path)}
 
     def config(self) -> dict[str, Any]:
         """Its settings as plain JSON values, from which `torchray.from_config` or Hydra builds it on a scene."""

@@ -118,7 +118,6 @@ def _spec_of(stage: Module) -> dict[str, Any]:
 def _tensor_settings(stage: Module) -> dict[str, Any]:
     """A user's module's arguments that are arrays, and that its `state_dict` does not have."""
     names = () if is_ours(type(stage)) else inspect.signature(type(stage).__init__).parameters
-    arrays = {
-        name: torch.tensor(x.tolist()) for name in names if isinstance(x := vars(stage).get(name), Tensor | ndarray)
-    }
+    given = {name: x for name in names if isinstance(x := vars(stage).get(name), Tensor | ndarray)}
+    arrays = {name: x if isinstance(x, Tensor) else torch.tensor(x.tolist()) for name, x in given.items()}
     return {name: {"shape": x.shape, "fingerprint": fingerprint(x)} for name, x in arrays.items() if x.numel()}

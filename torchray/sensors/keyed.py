@@ -32,13 +32,17 @@ def as_tuple(key: Key) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else key
 
 
-def checked_keys(keys: Mapping[str, Key] | None, names: Iterable[str] | None = None) -> dict[str, Key]:
-    """Renames, as a user gave them. With `names`, those of anything else are refused."""
+def checked_keys(keys: Mapping[str, Key] | None) -> dict[str, Key]:
+    """Renames, as a user gave them."""
     if not isinstance(keys, Mapping | None):
         raise TorchrayError(f"keys must map names to keys, such as {{'depth': 'front'}}; got {keys!r:.200}")
-    for name in () if names is None else keys or ():
-        checks.choice("a key to rename", name, dict.fromkeys([*(names or ()), "body_pos", "body_quat"]))
     return {name: checked_key(key) for name, key in (keys or {}).items()}
+
+
+def check_known(keys: Mapping[str, Key], names: Iterable[str]) -> None:
+    known = dict.fromkeys([*names, "body_pos", "body_quat"])
+    for name in keys:
+        checks.choice("a key to rename", name, known)
 
 
 def renamed(names: Sequence[str], keys: Mapping[str, Key]) -> dict[str, Key]:
@@ -78,7 +82,8 @@ class KeyedModule(Configured, TensorDictModuleBase):
 
     def declare_names(self, reads: Sequence[str], writes: Sequence[str], keys: Mapping[str, Key] | None) -> None:
         """For a module of one source, whose keys are these names unless they are renamed."""
-        self._asked = checked_keys(keys, (*reads, *writes))
+        self._asked = checked_keys(keys)
+        check_known(self._asked, (*reads, *writes))
         self.declare([renamed(reads, self._asked)], renamed(writes, self._asked))
         self._declared = self.reads() | self.writes
 

@@ -37,10 +37,16 @@ class Caster(Configured):
     """A module that casts into a scene."""
 
     def __init__(
-        self, scene: Scene, near: float, far: float, cull_backfaces: bool, kernel: str, allow_approximate: Iterable[str]
+        self,
+        scene: Scene,
+        min_distance: float,
+        max_distance: float,
+        cull_backfaces: bool,
+        kernel: str,
+        allow_approximate: Iterable[str],
     ) -> None:
         super().__init__()
-        self.min_distance, self.max_distance = checked_range(near, far)
+        self.min_distance, self.max_distance = checked_range(min_distance, max_distance)
         self.world, self.cull_backfaces = world_of(scene, kernel, allow_approximate), bool(cull_backfaces)
 
     @property
